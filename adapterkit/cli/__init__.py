@@ -1,0 +1,34 @@
+"""The command line. Each command imports its heavy libraries only when it runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from adapterkit import __version__
+from adapterkit.errors import CannotRun
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"adapterkit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Write, verify and train diffusion-model adapters for VeRL-Omni and UniRL."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="adapterkit")
+    except CannotRun as error:
+        typer.echo(f"error: {error}", err=True)
+        sys.exit(2)

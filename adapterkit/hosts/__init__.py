@@ -1,0 +1,35 @@
+"""RL frameworks, each behind the `Policy` seam. Importing this loads no heavy library."""
+
+import gc
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
+
+from adapterkit.hosts.policy import Policy, Setup
+from adapterkit.project.package import Package
+from adapterkit.records import Host
+
+
+def _host_module(host: Host) -> ModuleType:
+    return import_module(f"{__name__}.{host.replace('-', '_')}")
+
+
+def preload(packages: Sequence[Package], device: str, require_real_host: bool = False) -> None:
+    """Import the libraries that the packages need, and none of the user's code, so that forked workers share them.
+
+    Raises `CannotRun`, with the install command, when a host's engine is missing.
+    """
+    # Collecting garbage among millions of new, long-lived objects only slows the imports.
+    gc.disable()
+    try:
+        for host in dict.fromkeys(package.host for package in packages):
+            _host_module(host).preload([each for each in packages if each.host == host], device, require_real_host)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def open_policy(setup: Setup) -> Policy:
+    """Import the package and load both of its sides. Call `preload` first."""
+    policy: Policy = import_module(f"{_host_module(setup.package.host).__name__}.policy").open_policy(setup)
+    return policy

@@ -1,0 +1,102 @@
+"""The seam between a host and everything else: contracts and the trainer know hosts through this file alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from adapterkit.project.package import Package
+from adapterkit.records import Recipe, Row, Sampling
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What to load, and how."""
+
+    package: Package
+    workdir: Path
+    """A scratch folder that outlives the policy. Twins are built here."""
+    device: str = "cpu"
+    precision: Literal["fp32", "bf16"] = "fp32"
+    shrink: bool = True
+    """Whether a full-size checkpoint is replaced by its twin."""
+    require_real_host: bool = False
+
+
+@dataclass(frozen=True)
+class Model:
+    """The checkpoint that really runs."""
+
+    path: Path
+    architecture: str
+    """Its `_class_name`."""
+    pipeline: str
+    """The stock diffusers pipeline that defines what is right, as `module:Class`."""
+    recipe: Recipe
+    tiny: bool
+    description: str
+    """For reports: `tiny QwenImagePipeline`, `twin of /models/mine`."""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """B samples, as training receives them. W is the number of steps in the SDE window."""
+
+    sampling: Sampling
+    media: torch.Tensor
+    """uint8, (B, C, H, W) or (B, frames, C, H, W)."""
+    latents: torch.Tensor
+    """(B, W + 1, ...)"""
+    timesteps: torch.Tensor
+    """(B, W), on the scheduler's scale of 0 to 1000."""
+    log_probs: torch.Tensor | None
+    """(B, W), as the rollout scored them."""
+    payload: Any
+    """Whatever else the host carries to `replay`."""
+
+
+@dataclass(frozen=True)
+class Transition:
+    """One stored step, scored by the training side."""
+
+    log_prob: torch.Tensor
+    """(B,)"""
+    mean: torch.Tensor
+    """Shaped like one step of `Rollout.latents`."""
+    std: torch.Tensor
+    """(B,): the standard deviation of the noise that the step adds."""
+
+
+class Policy(Protocol):
+    """A diffusion model that a host can sample from and score with."""
+
+    setup: Setup
+    model: Model
+    host: str
+    """For reports: `verl-omni (embedded)`."""
+    module: torch.nn.Module
+    """The transformer that training updates."""
+    rollout_module: torch.nn.Module
+    """The transformer that samples: `module` itself where the host shares weights."""
+    pins_schedule: bool
+    """Whether the host chooses the sigmas, so that the package need not follow the stock schedule."""
+
+    def roll_out(self, rows: Sequence[Row], seeds: Sequence[int], sampling: Sampling) -> Rollout:
+        """Draw one sample for each row and carry it to training as the host would."""
+
+    def replay(self, rollout: Rollout, step: int, samples: Sequence[int] | None = None) -> Transition:
+        """Score column `step` of the window for `samples` (all, by default) as one micro-batch."""
+
+    def sigmas(self, sampling: Sampling) -> torch.Tensor:
+        """The training side's schedule: one sigma for each step, then the last one."""
+
+    def add_lora(self, rank: int, alpha: float, targets: Sequence[str]) -> None:
+        """Freeze `module` and give it a trainable PEFT LoRA named `default`."""
+
+    def sync(self) -> None:
+        """Send the LoRA to the rollout by the host's own route."""

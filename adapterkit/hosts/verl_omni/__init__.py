@@ -1,0 +1,1 @@
+"""The VeRL-Omni host."""

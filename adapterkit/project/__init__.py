@@ -1,0 +1,1 @@
+"""The user's project: the adapter packages in it and what pyproject.toml says about them."""

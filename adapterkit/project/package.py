@@ -1,0 +1,32 @@
+"""An adapter package on disk, with its settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from adapterkit.records import Host
+
+
+@dataclass(frozen=True)
+class Package:
+    path: Path
+    module: str
+    """The dotted name under which the package imports once `import_root` is on `sys.path`."""
+    import_root: Path
+    host: Host = "verl-omni"
+    checkout: Path | None = None
+    """The root of the host's own repository, when the package lies in one."""
+    model: str | None = None
+    """A checkpoint folder or Hub id. Without one, the twin of the package's family runs."""
+    pipeline: str | None = None
+    """The diffusers pipeline as `module:Class`, when diffusers does not know the checkpoint's `_class_name`."""
+    profile: Path | None = None
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Recipe` that differ from the profile's."""
+    exempt: str | None = None
+    known_failures: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.path.name

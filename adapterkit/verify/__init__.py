@@ -1,0 +1,1 @@
+"""`adapterkit verify`: run the contracts on each package and report the results."""

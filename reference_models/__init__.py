@@ -1,0 +1,1 @@
+"""Tiny twins of real architectures, and a FlowGRPO trainer."""

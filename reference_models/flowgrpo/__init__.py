@@ -1,0 +1,1 @@
+"""FlowGRPO through a package's own adapters."""

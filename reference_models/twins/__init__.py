@@ -1,0 +1,1 @@
+"""Tiny twins: real architectures with little depth and width and random weights."""

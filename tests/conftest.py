@@ -1,0 +1,42 @@
+import importlib
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from adapterkit.hosts.vllm import plugin
+
+pytest_plugins = ["pytester"]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+# A thread pool that has run does not survive a fork.
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the many-seed and many-version sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(scope="session")
+def engine():
+    """Import vLLM-Omni on the CPU in the test process, so that the children of `run_cli` and `in_fork` need not."""
+    plugin.activate("cpu")
+    for module in (
+        "peft",
+        "tensordict",
+        "diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus",
+        "vllm_omni.diffusion.lora.manager",
+        "vllm_omni.diffusion.model_loader.diffusers_loader",
+        "vllm_omni.diffusion.models.qwen_image.pipeline_qwen_image_edit_plus",
+    ):
+        importlib.import_module(module)
