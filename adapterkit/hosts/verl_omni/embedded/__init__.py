@@ -13,7 +13,7 @@ from types import ModuleType
 
 from adapterkit.hosts.verl_omni.embedded.offers import OFFERS
 
-__all__ = ["install", "missing_name"]
+__all__ = ["install", "is_installed", "missing_name"]
 
 _PACKAGES = {name.rsplit(".", depth)[0] for name in OFFERS for depth in range(1, name.count(".") + 1)}
 
@@ -35,8 +35,12 @@ _IMPORTER = _Importer()
 
 def install() -> None:
     """Answer imports of `verl` and `verl_omni` from now on. Each module loads when it is first imported."""
-    if _IMPORTER not in sys.meta_path:
+    if not is_installed():
         sys.meta_path.insert(0, _IMPORTER)
+
+
+def is_installed() -> bool:
+    return _IMPORTER in sys.meta_path
 
 
 def missing_name(error: BaseException) -> str | None:
@@ -64,7 +68,7 @@ def _name_asked_for(error: BaseException) -> str | None:
 
 def _upstream_may_have(name: str) -> bool:
     module, _, member = name.rpartition(".")
-    if getattr(sys.modules.get(module), "__loader__", None) is not _IMPORTER:
+    if not is_installed() or module not in {*OFFERS, *_PACKAGES}:
         return False
     lacking = OFFERS[module].lacking if module in OFFERS else None
     return lacking is None or member in lacking or member.startswith("_")
