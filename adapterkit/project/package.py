@@ -26,7 +26,17 @@ class Package:
     """Fields of `Recipe` that differ from the profile's."""
     exempt: str | None = None
     known_failures: Mapping[str, str] = field(default_factory=dict)
+    contract_modules: tuple[str, ...] = ()
+    """The modules that hold the project's own contracts."""
+    pyproject: Path | None = None
+    """The file that these settings came from."""
 
     @property
     def name(self) -> str:
         return self.path.name
+
+    @property
+    def search_path(self) -> list[Path]:
+        """Where the package and the user's other modules, such as their own pipeline, are imported from."""
+        project = [self.pyproject.parent] if self.pyproject else []
+        return list(dict.fromkeys([self.import_root, *project, Path.cwd()]))

@@ -1,0 +1,73 @@
+"""What happened when one contract ran, as plain data that a worker can send."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from adapterkit.contracts import NotApplicable, Violation
+from adapterkit.errors import CannotRun
+from adapterkit.project.package import Package
+from adapterkit.verify import frames
+from adapterkit.verify.frames import Frame
+from adapterkit.verify.unique_key import Key
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Literal["passed", "failed", "not applicable", "cannot run", "blocked"]
+    message: str = ""
+    evidence: str = ""
+    case: str = ""
+    case_argument: str | None = None
+    stack: tuple[Frame, ...] = ()
+    place: Frame | None = None
+    signature: Hashable = None
+    """Equal for failures that are one and the same exception, hang or crash."""
+    blocked_by: str | None = None
+    output: str = ""
+    seconds: float = 0.0
+    description: str | None = None
+    keys: frozenset[Key] = frozenset()
+
+
+def of_exception(error: BaseException, package: Package, full_trace: bool) -> Outcome:
+    if isinstance(error, NotApplicable):
+        return Outcome("not applicable", str(error))
+    if isinstance(error, CannotRun):
+        return Outcome("cannot run", str(error))
+    outcome = _of_violation(error, package) if isinstance(error, Violation) else _of_raised(error, package)
+    if full_trace:
+        return replace(outcome, evidence=f"{outcome.evidence}\n{''.join(traceback.format_exception(error))}".strip())
+    return outcome
+
+
+def of_incident(message: str, stack: Sequence[Frame], package: Package) -> Outcome:
+    """A failure that happened at `stack`."""
+    place = frames.culprit(stack, package)
+    own = tuple(frame for frame in stack if frames.is_users(frame, package))
+    return Outcome("failed", message, stack=own, place=place, signature=(message, place))
+
+
+def _of_raised(error: BaseException, package: Package) -> Outcome:
+    stacks = [frames.of_exception(each) for each in frames.chain(error)]
+    stack = next((stack for stack in stacks if frames.culprit(stack, package)), stacks[0])
+    title, _, rest = f"{type(error).__name__}: {error}".removesuffix(": ").partition("\n")
+    outcome = of_incident(title, stack, package)
+    return replace(outcome, evidence=rest, signature=(type(error).__name__, outcome.place, *stack[-1:]))
+
+
+def _of_violation(violation: Violation, package: Package) -> Outcome:
+    outcome = _of_raised(violation.__cause__, package) if violation.__cause__ else Outcome("failed")
+    suspect = frames.culprit(frames.of_definition(violation.where), package) if violation.where else None
+    cause = "" if outcome.message.partition(": ")[2] in violation.message else outcome.message
+    return replace(
+        outcome,
+        message=violation.message,
+        evidence=violation.evidence or cause,
+        case=str(violation.case or ""),
+        case_argument=violation.case.argument if violation.case else None,
+        place=outcome.place or suspect,
+    )

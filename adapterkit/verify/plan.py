@@ -1,0 +1,101 @@
+"""Decide which contracts run on which package."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+from adapterkit.contracts import CONTRACTS, Contract
+from adapterkit.errors import CannotRun
+from adapterkit.project.discovery import find_packages
+from adapterkit.project.importing import add_to_path
+from adapterkit.project.package import Package
+from adapterkit.verify import unique_key
+from adapterkit.verify.options import Options
+
+IMPORTS = "imports"
+"""Runs first in every worker, selected or not."""
+
+_BUILT_IN = {*CONTRACTS, unique_key.ID}
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    """The package's folder name, or its path when two folders share a name."""
+    package: Package
+    contracts: tuple[str, ...]
+
+
+def plan(paths: Sequence[Path], options: Options) -> list[Job]:
+    packages = find_packages(paths, options.model)
+    if options.data and not options.data.exists():
+        raise CannotRun(f"--data: {options.data} does not exist")
+    if options.model and os.path.isabs(model := str(packages[0].model)) and not os.path.exists(model):
+        raise CannotRun(f"--model: the checkpoint {model} does not exist")
+    catalogues = [catalogue(package.contract_modules, package.search_path) for package in packages]
+    require_ids(options.select, "--select")
+    require_ids(options.ignore, "--ignore")
+    names = Counter(package.name for package in packages)
+    jobs = []
+    for package, contracts in zip(packages, catalogues, strict=True):
+        require_ids(package.known_failures, f"{package.pyproject}: known-failures")
+        selected = tuple(each.id for each in contracts if package.host in each.hosts and _is_selected(each, options))
+        if selected:
+            jobs.append(Job(package.name if names[package.name] == 1 else shorten(package.path), package, selected))
+    if not jobs:
+        raise CannotRun("nothing to check: --select and --ignore leave no contract for these packages")
+    return jobs
+
+
+def catalogue(modules: Sequence[str], search_path: Sequence[Path]) -> list[Contract]:
+    """The built-in contracts, and those that a project defines in `modules`."""
+    ids = _BUILT_IN.union(*(_import_contracts(module, tuple(search_path)) for module in modules))
+    return [contract for contract in CONTRACTS.values() if contract.id in ids]
+
+
+def require_ids(ids: Iterable[str], source: str) -> None:
+    for id in ids:
+        if id not in CONTRACTS:
+            close = get_close_matches(id, CONTRACTS, n=1)
+            hint = f"did you mean {close[0]}?" if close else "`adapterkit explain` lists them"
+            raise CannotRun(f"{source}: no contract is named {id!r}; {hint}")
+
+
+def causes(id: str) -> set[str]:
+    """Every contract whose failure explains a failure of this one."""
+    found, queue = {IMPORTS}, [id]
+    while queue:
+        new = {cause for cause in CONTRACTS[queue.pop()].after if cause in CONTRACTS} - found
+        found |= new
+        queue += new
+    return found - {id}
+
+
+def shorten(path: Path) -> str:
+    """The path from the current folder, if it lies under it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _is_selected(contract: Contract, options: Options) -> bool:
+    wanted = contract.id in options.select if options.select else contract.default
+    return wanted and contract.id not in options.ignore
+
+
+@cache
+def _import_contracts(module: str, search_path: tuple[Path, ...]) -> frozenset[str]:
+    add_to_path(search_path)
+    try:
+        import_module(module)
+    except (Exception, SystemExit) as error:
+        raise CannotRun(f"cannot import the contracts in {module}: {type(error).__name__}: {error}") from error
+    ids = frozenset(id for id, each in CONTRACTS.items() if f"{each.check.__module__}.".startswith(f"{module}."))
+    if not ids:
+        raise CannotRun(f"{module} is listed under `contracts` in pyproject.toml, but defines no contract")
+    for id in ids:
+        require_ids(CONTRACTS[id].after, f"`after` of {id}")
+    return ids

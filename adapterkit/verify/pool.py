@@ -1,0 +1,104 @@
+"""Keep each core busy with a worker until every contract has an outcome."""
+
+import os
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+
+from adapterkit.verify import frames
+from adapterkit.verify.options import Options
+from adapterkit.verify.outcome import Outcome
+from adapterkit.verify.plan import IMPORTS
+from adapterkit.verify.progress import Progress
+from adapterkit.verify.worker import Worker, uninterrupted
+
+MAX_WORKERS = 4
+"""Each worker holds its own models, so memory sets the limit before cores do."""
+
+_TICK_SECONDS = 0.05
+_PROBE_SECONDS = 1.0
+
+Place = tuple[str, str]
+"""A file and a function."""
+
+
+@dataclass
+class _Seat:
+    worker: Worker
+    progress: Progress
+    probes: int = 0
+    last_seen: Place | None = None
+
+
+def run(progresses: Sequence[Progress], options: Options) -> Generator[Progress | None, None, None]:
+    """Yield a package's progress each time it moves, and None as a heartbeat. Closing this ends every worker."""
+    seats: list[_Seat] = []
+    hangs: dict[tuple[Progress, Place], str] = {}
+    try:
+        while True:
+            while len(seats) < _cores() and (progress := _neediest(progresses, seats)):
+                with uninterrupted():
+                    seats.append(_Seat(Worker(progress.job.package, options), progress))
+                seats[-1].worker.begin(IMPORTS)
+            if not seats:
+                return
+            wait([end for seat in seats for end in (seat.worker.connection, seat.worker.output)], _TICK_SECONDS)
+            for seat in list(seats):
+                if outcome := seat.worker.poll() or _stop_if_hung(seat, hangs, options.timeout):
+                    _advance(seat, outcome, seats)
+                    yield seat.progress
+            yield None
+    finally:
+        with uninterrupted():
+            for seat in seats:
+                seat.worker.close()
+
+
+def _cores() -> int:
+    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(available or 1, MAX_WORKERS)
+
+
+def _neediest(progresses: Sequence[Progress], seats: Sequence[_Seat]) -> Progress | None:
+    """The package with the fewest workers among those that have work for one more."""
+    workers = {}
+    for progress in progresses:
+        running = [seat.worker.contract for seat in seats if seat.progress is progress]
+        unstarted = not running and not progress.outcomes
+        if unstarted or progress.lanes() > running.count(IMPORTS):
+            workers[progress] = len(running)
+    return min(workers, key=workers.__getitem__, default=None)
+
+
+def _advance(seat: _Seat, outcome: Outcome, seats: list[_Seat]) -> None:
+    worker, progress = seat.worker, seat.progress
+    progress.record(worker.contract, outcome)
+    if not worker.alive:
+        progress.block_after(worker.contract)
+    elif following := progress.take(worker):
+        seat.probes, seat.last_seen = 0, None
+        worker.begin(following)
+        return
+    if progress.trials_holder is worker:
+        progress.trials_holder = None
+    with uninterrupted():
+        seats.remove(seat)
+        worker.close()
+
+
+def _stop_if_hung(seat: _Seat, hangs: dict[tuple[Progress, Place], str], timeout: float) -> Outcome | None:
+    """Wait out a hang once. After that, a worker seen twice running in the same function is stopped."""
+    worker, progress = seat.worker, seat.progress
+    if worker.seconds > timeout:
+        outcome = worker.abandon(f"hung: no result within {timeout:g} s (--timeout)")
+        if outcome.place:
+            hangs.setdefault((progress, (outcome.place.file, outcome.place.function)), worker.contract)
+        return outcome
+    if any(hung is progress for hung, _ in hangs) and worker.seconds > (seat.probes + 1) * _PROBE_SECONDS:
+        frame = frames.culprit(worker.stack(), worker.package)
+        place, before = (frame.file, frame.function) if frame else None, seat.last_seen
+        seat.probes, seat.last_seen = seat.probes + 1, place
+        if place and place == before and (progress, place) in hangs:
+            worker.kill()
+            return Outcome("blocked", blocked_by=hangs[progress, place], seconds=worker.seconds)
+    return None

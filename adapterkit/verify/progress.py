@@ -1,0 +1,53 @@
+"""One package's way through its contracts: what is left, who may run it, and what has come of the rest."""
+
+from collections.abc import Collection
+
+from adapterkit.contracts import CONTRACTS
+from adapterkit.verify.outcome import Outcome
+from adapterkit.verify.plan import IMPORTS, Job, causes
+from adapterkit.verify.unique_key import Key
+
+
+class Progress:
+    def __init__(self, job: Job, first: Collection[str] = ()) -> None:
+        self.job = job
+        self.pending = sorted((id for id in job.contracts if id != IMPORTS), key=lambda id: id not in first)
+        self.outcomes: dict[str, Outcome] = {}
+        self.description: str | None = None
+        self.keys: set[Key] = set()
+        self.trials_holder: object = None
+        """The worker that holds the shared rollouts."""
+        self.stopped = False
+        """Whether the package does not import or cannot be run, so that no contract is worth starting."""
+
+    def lanes(self) -> int:
+        """How many more workers could be kept busy."""
+        sharing = sum(CONTRACTS[id].shares_trials for id in self.pending)
+        return len(self.pending) - sharing + (sharing > 0 and self.trials_holder is None)
+
+    def take(self, worker: object) -> str | None:
+        """The next contract for this worker."""
+        for id in self.pending:
+            if CONTRACTS[id].shares_trials:
+                if self.trials_holder not in (None, worker):
+                    continue
+                self.trials_holder = worker
+            self.pending.remove(id)
+            return id
+        return None
+
+    def record(self, id: str, outcome: Outcome) -> None:
+        if id not in self.outcomes or self.outcomes[id].kind == "passed":  # each worker imports the package
+            self.outcomes[id] = outcome
+        self.description = self.description or outcome.description
+        self.keys |= outcome.keys
+        if outcome.kind == "cannot run" or (id == IMPORTS and outcome.kind == "failed"):
+            self.stopped = True
+            self.pending.clear()
+
+    def block_after(self, lost: str) -> None:
+        """Do not start what would only hang or crash as `lost` did."""
+        for id in list(self.pending):
+            if lost in causes(id) or (CONTRACTS[id].shares_trials and CONTRACTS[lost].shares_trials):
+                self.pending.remove(id)
+                self.outcomes[id] = Outcome("blocked", blocked_by=lost)

@@ -1,0 +1,46 @@
+"""Run the contracts on packages, from paths to report."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from importlib import import_module
+from pathlib import Path
+
+from adapterkit import hosts
+from adapterkit.errors import CannotRun
+from adapterkit.verify import pool
+from adapterkit.verify.options import Options
+from adapterkit.verify.outcome import Outcome
+from adapterkit.verify.plan import IMPORTS, plan
+from adapterkit.verify.progress import Progress
+from adapterkit.verify.results import Report
+from adapterkit.verify.verdicts import judge
+
+
+def verify(paths: Sequence[Path], options: Options) -> Report:
+    started = time.monotonic()
+    progresses = [Progress(job) for job in plan(paths, options)]
+    preload(progresses, options)
+    with closing(pool.run(progresses, options)) as steps:
+        for _ in steps:
+            pass
+    return conclude(progresses, options, started)
+
+
+def preload(progresses: Sequence[Progress], options: Options) -> None:
+    """Import the libraries once for all workers. A host that is missing stops only its own packages."""
+    for host in dict.fromkeys(each.job.package.host for each in progresses):
+        group = [each for each in progresses if each.job.package.host == host]
+        try:
+            hosts.preload([each.job.package for each in group], options.device, options.require_real_host)
+        except CannotRun as error:
+            if len(group) == len(progresses):
+                raise
+            for progress in group:
+                progress.record(IMPORTS, Outcome("cannot run", str(error)))
+    import_module("adapterkit.contracts.subject")
+
+
+def conclude(progresses: Sequence[Progress], options: Options, started: float) -> Report:
+    packages = tuple(judge(progress, progresses, options) for progress in progresses)
+    return Report(packages, options.seed, options.device, round(time.monotonic() - started, 3))

@@ -1,0 +1,119 @@
+"""The parent's hold on one forked worker."""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from adapterkit.project.package import Package
+from adapterkit.verify import child, frames, outcome
+from adapterkit.verify.frames import Frame
+from adapterkit.verify.options import Options
+from adapterkit.verify.outcome import Outcome
+
+_FORK = multiprocessing.get_context("fork")
+_KEPT_OUTPUT_BYTES = 2000
+_DUMP_SECONDS = 0.2
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C and its like, so that no process or folder is left without an owner."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class Worker:
+    """Runs one package's contracts, one at a time, in a process group of its own."""
+
+    def __init__(self, package: Package, options: Options) -> None:
+        self.package = package
+        self.contract = ""
+        self._started = time.monotonic()
+        self._printed = b""
+        self._scratch = Path(tempfile.mkdtemp(prefix="adapterkit-"))
+        self._dump = os.open(self._scratch / "stack", os.O_RDWR | os.O_CREAT | os.O_APPEND)
+        self.connection, theirs = _FORK.Pipe()
+        self.output, their_output = os.pipe()
+        os.set_blocking(self.output, False)
+        arguments = (package, options, self._scratch, theirs, their_output, self._dump)
+        self._process = _FORK.Process(target=child.serve, args=arguments)
+        self._process.start()
+        theirs.close()
+        os.close(their_output)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.is_alive()
+
+    @property
+    def seconds(self) -> float:
+        """How long the current contract has run."""
+        return time.monotonic() - self._started
+
+    def begin(self, contract: str) -> None:
+        self.contract, self._started, self._printed = contract, time.monotonic(), b""
+        with suppress(OSError):  # `poll` reports a worker that has died
+            self.connection.send(contract)
+
+    def poll(self) -> Outcome | None:
+        """The current contract's outcome, if it has ended."""
+        alive = self.alive
+        self._read_output()
+        with suppress(EOFError, OSError):
+            if self.connection.poll():
+                return self._complete(self.connection.recv())
+        if alive:
+            return None
+        code = self._process.exitcode or 0
+        how = f"exited with status {code}" if code >= 0 else f"crashed: {signal.strsignal(-code)}"
+        return self._complete(outcome.of_incident(f"the process {how}", self._read_dump(), self.package))
+
+    def stack(self) -> list[Frame]:
+        """Where the worker is now."""
+        os.ftruncate(self._dump, 0)
+        if self._process.pid and self.alive:
+            os.kill(self._process.pid, child.DUMP_SIGNAL)
+            time.sleep(_DUMP_SECONDS)
+        return self._read_dump()
+
+    def abandon(self, message: str) -> Outcome:
+        """Fail the current contract at the line where it stands, and end the process."""
+        result = self._complete(outcome.of_incident(message, self.stack(), self.package))
+        self.kill()
+        return result
+
+    def close(self) -> None:
+        self.kill()
+        self._process.close()
+        self.connection.close()
+        os.close(self.output)
+        os.close(self._dump)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def kill(self) -> None:
+        self._process.kill()
+        if self._process.pid:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.join()
+
+    def _complete(self, result: Outcome) -> Outcome:
+        self._read_output()
+        return replace(result, output=self._printed.decode(errors="replace"), seconds=self.seconds)
+
+    def _read_output(self) -> None:
+        with suppress(BlockingIOError):
+            self._printed = (self._printed + os.read(self.output, 1 << 16))[-_KEPT_OUTPUT_BYTES:]
+
+    def _read_dump(self) -> list[Frame]:
+        return frames.of_dump(os.pread(self._dump, 1 << 20, 0).decode(errors="replace"))
