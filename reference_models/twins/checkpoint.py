@@ -1,20 +1,21 @@
 """Find a diffusers checkpoint and check its files, without loading a model."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from adapterkit.errors import CannotRun
-from adapterkit.reference_models.twins.sizes import Config, role_of, width_of
+from adapterkit.reference_models.twins.configs import read_config, read_json
+from adapterkit.reference_models.twins.sizes import Config, width_of
 
 INDEX = "model_index.json"
 WEIGHTLESS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-MAX_CONFIG_BYTES = 16 * 2**20
-MAX_NESTING = 32
-MAX_SIZES = {"layers": 1024, "blocks_per_stage": 1024, "heads": 4096, "head_size": 2**16, "width": 2**20}
+# A class with one of these words in its name has no weights.
+WEIGHTLESS_KINDS = ("Tokenizer", "Processor", "FeatureExtractor", "Scheduler", "Guidance")
 TINY_BYTES = 256 * 2**20
 TINY_WIDTH = 1024
 
@@ -27,9 +28,8 @@ class Component:
     config: Config | None
     """None for what has no weights: a tokenizer, a processor, a scheduler."""
 
-    @property
-    def weights(self) -> list[Path]:
-        return sorted(self.folder.glob("*.safetensors"))
+    def files(self, *suffixes: str) -> list[Path]:
+        return sorted(file for file in self.folder.iterdir() if file.suffix in suffixes and file.is_file())
 
 
 @dataclass(frozen=True)
@@ -47,40 +47,40 @@ class Checkpoint:
         return {name: component for name, component in self.components.items() if component.config is not None}
 
     @property
+    def weight_files(self) -> list[Path]:
+        """Weights in any format, sound or not. Empty where only the configs were kept."""
+        return [file for model in self.models.values() for file in model.files(".safetensors", *PICKLE_SUFFIXES)]
+
+    @property
     def has_weights(self) -> bool:
-        return all(model.weights and all(map(Path.is_file, model.weights)) for model in self.models.values())
+        return all(model.files(".safetensors") for model in self.models.values())
 
     @property
     def is_tiny(self) -> bool:
         """Whether it has weights, and few enough of them to be used as it is."""
-        models = self.models.values()
-        return (
-            self.has_weights
-            and sum(file.stat().st_size for model in models for file in model.weights) <= TINY_BYTES
-            and all(width_of(model.config or {}) <= TINY_WIDTH for model in models)
-        )
+        return self.has_weights and _is_small(self)
 
 
 def open_checkpoint(source: str, *, weights: bool) -> Checkpoint:
     """Open a folder or a Hub id. Unless `weights` is set, none are downloaded or needed."""
-    path = Path(source).expanduser()
-    if not path.exists():
-        from adapterkit.reference_models.twins.hub import download
+    checkpoint = read_checkpoint(source, download_weights=weights)
+    # A tiny checkpoint is used as it is, so a twin must not quietly stand in for a broken one.
+    if weights or (checkpoint.weight_files and _is_small(checkpoint)):
+        for model in checkpoint.models.values():
+            check_weights(model)
+    return checkpoint
 
-        path = download(source, weights=weights)
-    if not (path / INDEX).is_file():
-        raise CannotRun(f"{source} is not a diffusers checkpoint: it has no {INDEX}")
-    index = read_json(path / INDEX)
-    if isinstance(index.get("_class_name"), list):
-        raise CannotRun(f"{path / INDEX} asks for remote code, which adapterkit does not run")
-    if not isinstance(index.get("_class_name"), str):
-        raise CannotRun(f"{path / INDEX} has no _class_name")
-    checkpoint = Checkpoint(path.resolve(), index, dict(_components(path.resolve(), index)))
+
+def read_checkpoint(source: str, *, download_weights: bool = False) -> Checkpoint:
+    """Check everything but the weights, which are never opened."""
+    try:
+        path = Path(source).resolve() if Path(source).exists() else _download(source, download_weights)
+        index = _read_index(path, source)
+        checkpoint = Checkpoint(path, index, {name: _component(path / name, *entry) for name, entry in _listed(index)})
+    except OSError as error:
+        raise CannotRun(f"cannot read the checkpoint {source}: {error}") from error
     if not checkpoint.models:
         raise CannotRun(f"{path / INDEX} lists no model")
-    if weights or checkpoint.is_tiny:
-        for model in checkpoint.models.values():
-            _check_weights(model)
     return checkpoint
 
 
@@ -88,85 +88,75 @@ def weightless_files(checkpoint: Checkpoint) -> dict[Path, Path]:
     """The files from which a twin can be built, each under its path within the checkpoint."""
     files = [checkpoint.path / INDEX]
     for component in checkpoint.components.values():
-        files += sorted(file for file in component.folder.iterdir() if _is_weightless(file))
+        files += (file for file in component.files(*WEIGHTLESS_SUFFIXES) if ".index." not in file.name)
     return {file.relative_to(checkpoint.path): file for file in files}
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise CannotRun(f"{path} is larger than the {MAX_CONFIG_BYTES >> 20} MiB that a config may take")
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise CannotRun(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise CannotRun(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise CannotRun(f"{path} must hold a JSON object")
-    _check_values(path, "", content, 0)
-    return content
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def _components(path: Path, index: dict[str, Any]) -> Iterator[tuple[str, Component]]:
-    for name, entry in index.items():
-        if name.startswith("_") or not isinstance(entry, list) or len(entry) != 2:
-            continue
-        if not any(isinstance(item, str) for item in entry):
-            continue
-        library, class_name = entry
-        if not all(isinstance(item, str) for item in entry) or not all(
-            part.isidentifier() for part in (name, class_name, *library.split("."))
-        ):
-            raise CannotRun(f"{path / INDEX}: {name!r}: {entry!r} does not name a folder, a module and a class")
-        folder = path / name
-        if not folder.is_dir() or not any(map(_is_weightless, folder.iterdir())):
-            raise CannotRun(f"{INDEX} lists the component {name}, but {folder} is missing or has no config")
-        if (folder / f"{library}.py").exists():
-            raise CannotRun(
-                f"{folder / library}.py is remote code, which adapterkit does not run. "
-                "If you trust it, move it to the current folder."
-            )
-        for file in folder.glob("*config.json"):
-            read_json(file)
-        is_model = not any(kind in class_name for kind in ("Tokenizer", "Processor", "Extractor", "Scheduler"))
-        is_model = is_model and not (folder / "guider_config.json").exists()
-        yield name, Component(folder, library, class_name, read_json(folder / "config.json") if is_model else None)
-
-
-def _is_weightless(file: Path) -> bool:
-    return file.is_file() and file.suffix in WEIGHTLESS_SUFFIXES and ".index." not in file.name
-
-
-def _check_values(path: Path, key: str, value: Any, nesting: int) -> None:
-    if nesting > MAX_NESTING:
-        raise CannotRun(f"{path} is nested more than {MAX_NESTING} levels deep")
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
-            _check_values(path, name, item, nesting + 1)
-    elif type(value) is int and value > min(MAX_SIZES.values()) and value > MAX_SIZES.get(role_of(key) or "", value):
-        raise CannotRun(f"{path} asks for an absurd size: {key} is {value}")
-
-
-def _check_weights(model: Component) -> None:
-    from safetensors import SafetensorError, safe_open
-
-    if not model.weights:
-        if any(file.suffix in PICKLE_SUFFIXES for file in model.folder.iterdir()):
-            raise CannotRun(f"{model.folder} has only pickled weights, which can run code: convert them to safetensors")
+def check_weights(model: Component) -> None:
+    files = set(model.files(".safetensors"))
+    if not files and model.files(*PICKLE_SUFFIXES):
+        raise CannotRun(f"{model.folder} has only pickled weights, which can run code: convert them to safetensors")
+    if not files:
         raise CannotRun(f"{model.folder} has no weights")
-    shards = {
-        model.folder / str(shard)
-        for index in model.folder.glob("*.safetensors.index.json")
-        for shard in read_json(index).get("weight_map", {}).values()
-    }
-    for file in sorted(shards.union(model.weights)):
+    for index in model.folder.glob("*.safetensors.index.json"):
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise CannotRun(f"{index} has no weight_map")
+        files.update(model.folder / str(shard) for shard in shards.values())
+    for file in sorted(files):
         try:
             with safe_open(file, "numpy"):
                 pass
         except (OSError, SafetensorError) as error:
             raise CannotRun(f"{file} is missing, truncated or not a safetensors file: {error}") from error
+
+
+def _is_small(checkpoint: Checkpoint) -> bool:
+    widest = max(width_of(model.config or {}) for model in checkpoint.models.values())
+    return widest <= TINY_WIDTH and sum(file.stat().st_size for file in checkpoint.weight_files) <= TINY_BYTES
+
+
+def _download(repo_id: str, weights: bool) -> Path:
+    from adapterkit.reference_models.twins.hub import download_files
+
+    index = _read_index(download_files(repo_id, [INDEX]), repo_id)
+    suffixes = (*WEIGHTLESS_SUFFIXES, ".safetensors") if weights else WEIGHTLESS_SUFFIXES
+    return download_files(repo_id, [INDEX, *(f"{name}/*{suffix}" for name, _ in _listed(index) for suffix in suffixes)])
+
+
+def _read_index(path: Path, source: str) -> dict[str, Any]:
+    if not (path / INDEX).is_file():
+        raise CannotRun(f"{source} is not a diffusers checkpoint: it has no {INDEX}")
+    index = read_config(path / INDEX)
+    if isinstance(index.get("_class_name"), list):
+        raise CannotRun(f"the _class_name in {path / INDEX} asks for remote code, which adapterkit does not run")
+    if not isinstance(index.get("_class_name"), str):
+        raise CannotRun(f"{path / INDEX} has no _class_name")
+    return index
+
+
+def _listed(index: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    """The components that are present. Other entries are options of the pipeline, or `[null, null]`."""
+    for name, entry in index.items():
+        if name.startswith("_") or not isinstance(entry, list) or not any(isinstance(item, str) for item in entry):
+            continue
+        is_pair = len(entry) == 2 and all(isinstance(item, str) for item in entry)
+        if not is_pair or not all(word.isidentifier() for word in (name, *entry[0].split("."), entry[1])):
+            raise CannotRun(f"{name!r}: {entry!r:.200} in {INDEX} does not name a folder, a module and a class")
+        yield name, entry
+
+
+def _component(folder: Path, library: str, class_name: str) -> Component:
+    if not any(folder.glob("*.json")):
+        raise CannotRun(f"{INDEX} lists the component {folder.name}, but {folder} is missing or has no config")
+    if (folder / f"{library}.py").exists():
+        raise CannotRun(
+            f"{folder / library}.py is remote code, which adapterkit does not run. "
+            "If you trust it, move it to the current folder."
+        )
+    if not any(kind in class_name for kind in WEIGHTLESS_KINDS):
+        return Component(folder, library, class_name, read_config(folder / "config.json"))
+    for file in folder.glob("*.json"):
+        read = read_config if file.name == "scheduler_config.json" else read_json
+        read(file)
+    return Component(folder, library, class_name, None)

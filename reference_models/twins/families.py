@@ -41,9 +41,10 @@ def _size(width: int, layers: int, heads: int, feed_forward: int) -> dict[str, A
     return dict(hidden_size=width, num_hidden_layers=layers, num_attention_heads=heads, intermediate_size=feed_forward)
 
 
-def _qwen3(class_name: str, width: int, layers: int, heads: int, feed_forward: int) -> Part:
+def _qwen3(class_name: str, width: int, layers: int, heads: int, feed_forward: int, **more: Any) -> Part:
     size = _size(width, layers, heads, feed_forward)
-    return _encoder(class_name, "qwen3", **size, num_key_value_heads=8, rope_theta=1e6, tie_word_embeddings=True)
+    config = dict(size, num_key_value_heads=8, rope_theta=1e6, tie_word_embeddings=True, **more)
+    return _encoder(class_name, "qwen3", **config)
 
 
 def _image_vae(scaling_factor: float, shift_factor: float) -> Part:
@@ -185,7 +186,7 @@ _OVIS = dict(
 )
 _Z_IMAGE = dict(
     scheduler=_scheduler(shift=6.0),
-    text_encoder=_qwen3("Qwen3Model", 2560, 36, 32, 9728),
+    text_encoder=_qwen3("Qwen3Model", 2560, 36, 32, 9728, architectures=["Qwen3ForCausalLM"]),
     tokenizer=_tokenizer("Qwen2Tokenizer", "qwen3"),
     transformer=_model("ZImageTransformer2DModel", axes_lens=[1536, 512, 512]),
     vae=_FLUX_VAE,

@@ -15,120 +15,139 @@ WIDTH = 32
 # Pipelines pad the outputs of their lesser encoders, side by side, to the width of the main one.
 LESSER_WIDTH = 12
 LAYERS = 2
-# The last layer, the one before it and the first all differ.
+# So that the first layer, the last and the one before it all differ.
 ENCODER_LAYERS = 3
 CHANNELS = 8
 POSITION_GRID = 64
 MOST_STACKED_LAYERS = 4
+# A checkpoint within all of these keeps its sizes.
+SMALL = {"width": 128, "text_width": 512, "feed_forward": 512, "layers": 4, "channels": 64, "position_grid": 192}
 
 # The first pattern that matches a whole key gives its role.
 ROLES = {
-    "kv_heads": r".*(kv|key_value)_heads",
     "heads": r"(.*_)?n?heads?",
-    "head_size": r"(.*_)?head_(dim|size)|d_kv|d_head|dim_head",
+    "head_size": r"(.*_)?(head_dim|head_size|dim_head)|d_kv|d_head",
     "feed_forward": r"(.*_)?(intermediate|ffn?|mlp|feed_?forward)(_hidden)?_(size|dim|width)|d_ff|dim_feedforward",
-    "width": r"(hidden|inner|model|embed|embedding)_(size|dim|width)|hidden|dim|width|d_model|n_embd"
-    r"|(caption_)?projection_dim|added_kv_proj_dim|out_hidden_size",
+    "text_width": r"(.*_)?(joint_attention|cross_attention|context|caption|cap|prompt|text|txt)"
+    r"(_(in|embed|feat|feature|encoder|hidden))?_(dim|channels|width|features|size)",
+    "width": r"(hidden|inner|model|embed|embedding)(_(size|dim|width|features))?|dim|width|d_model|n_embd",
+    "inner_width": r".*_hidden_(size|dim)|(caption_)?projection_dim|added_kv_proj_dim",
     "blocks_per_stage": r"(.*_)?(layers_per_block|num_res_blocks)",
-    "layer_numbers": r"dual_attention_layers|.*_(block|layer)_(indexes|indices|ids)",
-    "layers": r"(.*_)?(depth|layers|blocks)|n_layer|depth_.*",
-    "rotary_axes": r"axes_dims?(_rope)?|rope_axes(_dims?)?|rope_dim_list",
+    "layers": r"(.*_)?(depth|layers|blocks|(block|layer)_(indexes|indices|ids))|n_layer|depth_.*",
+    "rotary_axes": r"axes_dims?(_rope)?|rope_(axes|axes_dims?|dims?|dim_list)",
     "rotary_pairs": r"mrope_section",
-    "channels": r"(.*_)?(block_out_channels|base_dim|base_channels)",
+    "channels": r"(.*_)?(block_out_channels|base_dim|base_channels)|ch",
     "channel_factors": r"(dim|ch)_mult",
     "norm_groups": r"norm_num_groups",
     "position_grid": r"pos_embed_max_size",
-    "kept": r"(in|out|input|output)_(channels|dim)|channels|.*(latent|patch|sample|max|len|theta|freq|time|scale).*",
-    "text_width": r"(joint_attention|cross_attention|context|caption|cap_feat|text|txt)(_embed)?_(dim|channels|width)",
+    "kept": r"(in|out|input|output)_(channels|dim|features)|channels|z_dim"
+    r"|.*(latent|patch|sample|max|len|theta|freq|time|scale).*",
 }
+# These describe the original's weights, or follow from its depth.
+STALE_KEYS = frozenset({"_name_or_path", "quantization_config", "dtype", "torch_dtype", "layer_types", "auto_map"})
 
 
-def role_of(key: str) -> str | None:
-    return next((role for role, pattern in ROLES.items() if re.fullmatch(pattern, key)), None)
+def role_of(key: object) -> str:
+    return next((role for role, pattern in ROLES.items() if re.fullmatch(pattern, str(key))), "unknown")
+
+
+def without_stale_keys(config: Config) -> Config:
+    return {
+        key: without_stale_keys(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in STALE_KEYS
+    }
 
 
 def width_of(config: Config) -> int:
     """The width of a model's hidden states, or 0 if its config does not say."""
     text = config.get("text_config")
-    sizes: dict[str | None, int] = {}
+    sizes: dict[str, int] = {}
     for key, value in (text if isinstance(text, dict) else config).items():
-        if type(value) is int and "proj" not in key:
+        if type(value) is int:
             sizes.setdefault(role_of(key), value)
     return sizes.get("width") or sizes.get("heads", 0) * sizes.get("head_size", 0)
 
 
 def shrink_configs(encoders: Mapping[str, Config], others: Mapping[str, Config]) -> dict[str, Config]:
     """`encoders` make the features that the `others` (transformers, autoencoders) take in."""
-    widest = max(map(width_of, encoders.values()), default=0)
-    widths = {name: WIDTH if width_of(config) == widest else LESSER_WIDTH for name, config in encoders.items()}
-    single = {
-        size: widths[name]
-        for name, config in encoders.items()
-        for size in (config.get("projection_dim"), width_of(config))
-    }
-    paired = {
-        width_of(encoders[first]) + width_of(encoders[second]): widths[first] + widths[second]
-        for first, second in combinations(encoders, 2)
-    }
+    if all(map(_is_small, others.values())) and all(_is_small(each, deep=True) for each in encoders.values()):
+        return {**others, **encoders}
+    old = {name: width_of(config) for name, config in encoders.items()}
+    widest = max(old.values(), default=0)
+    new = {name: WIDTH if width == widest else LESSER_WIDTH for name, width in old.items()}
+
+    # The ways in which a pipeline makes one feature from its encoders' outputs, each as old width: new width.
+    single = {size: new[name] for name in old for size in (encoders[name].get("projection_dim"), old[name])}
+    paired = {old[first] + old[second]: new[first] + new[second] for first, second in combinations(old, 2)}
     stacked = {widest * count: WIDTH * count for count in range(2, MOST_STACKED_LAYERS + 1)}
-    features = {size: small for size, small in (stacked | paired | single).items() if size}
 
     # A transformer that takes several layers side by side has a pipeline that picks them by number.
     picks_layers = any(
-        role_of(key) == "text_width" and type(value) is int and value in stacked and value not in single
+        role_of(key) == "text_width" and type(value) is int and value in stacked
         for config in others.values()
         for key, value in config.items()
     )
-    shrunk = {name: _shrink(config, WIDTH, LAYERS, features) for name, config in others.items()}
+    shrunk = {}
+    for name, config in others.items():
+        shrunk[name] = _shrink(config, WIDTH, LAYERS, {width_of(config): WIDTH} | stacked | paired | single)
     for name, config in encoders.items():
-        keeps_depth = picks_layers and widths[name] == WIDTH
-        shrunk[name] = _shrink(config, widths[name], None if keeps_depth else ENCODER_LAYERS, {})
+        keeps_depth = picks_layers and old[name] == widest
+        shrunk[name] = _shrink(config, new[name], None if keeps_depth else ENCODER_LAYERS, {})
     return shrunk
 
 
-def _shrink(config: Config, width: int, layers: int | None, features: Mapping[int, int]) -> Config:
-    shrunk: Config = {}
+def _is_small(config: Config, deep: bool = False) -> bool:
+    for key, value in config.items():
+        role = role_of(key)
+        if isinstance(value, dict) and not _is_small(value, deep):
+            return False
+        numbers = [item for item in (value if isinstance(value, list | tuple) else [value]) if type(item) is int]
+        if role in SMALL and not (deep and role == "layers") and max(numbers, default=0) > SMALL[role]:
+            return False
+    return width_of(config) <= SMALL["width"]
+
+
+def _shrink(config: Config, width: int, layers: int | None, features: Mapping[Any, int]) -> Config:
+    shrunk = dict(config)
     for key, value in config.items():
         if isinstance(value, dict):
             shrunk[key] = _shrink(value, width, LAYERS if key == "vision_config" else layers, features)
-        elif type(value) is int:
-            shrunk[key] = _shrink_number(role_of(str(key)), value, width, layers, features)
+        elif type(value) is int and value > 0:
+            shrunk[key] = _shrink_number(role_of(key), value, width, layers, features)
         elif isinstance(value, list | tuple) and value and all(type(item) is int for item in value):
-            shrunk[key] = _shrink_numbers(role_of(str(key)), list(value), width)
-        else:
-            shrunk[key] = value
+            shrunk[key] = _shrink_numbers(role_of(key), list(value), width)
     return shrunk
 
 
-def _shrink_number(role: str | None, value: int, width: int, layers: int | None, features: Mapping[int, int]) -> int:
-    if value <= 0:
-        return value
+def _shrink_number(role: str, value: int, width: int, layers: int | None, features: Mapping[Any, int]) -> int:
     sizes = {
-        "kv_heads": HEADS,
         "heads": HEADS,
         "head_size": width // HEADS,
         "feed_forward": 2 * width,
+        "text_width": features.get(value, width),
         "width": width,
+        "inner_width": width,
         "blocks_per_stage": 1,
         "layers": min(value, layers or value),
         "channels": CHANNELS,
         "norm_groups": 2,
         "position_grid": min(value, POSITION_GRID),
-        "text_width": features.get(value, width),
-        None: features.get(value, value),
+        "unknown": features.get(value, value),
     }
     return sizes.get(role, value)
 
 
-def _shrink_numbers(role: str | None, values: list[int], width: int) -> list[int]:
-    pairs = [(width // HEADS // 2 + axis) // len(values) for axis in range(len(values))]
-    sizes: dict[str | None, list[int]] = {
-        # Only the first layer stays special, so that a twin has a layer of each kind.
-        "layer_numbers": [0],
-        "rotary_axes": [2 * count for count in pairs],
-        "rotary_pairs": pairs,
-        "blocks_per_stage": [1] * len(values),
-        "channels": [CHANNELS] * len(values),
-        "channel_factors": [1] * len(values),
+def _shrink_numbers(role: str, values: list[int], width: int) -> list[int]:
+    count = len(values)
+    rotary_pairs = [(width // HEADS // 2 + axis) // count for axis in range(count)]
+    sizes = {
+        # The numbers of the special layers. Only the first stays so, which leaves a twin one layer of each kind.
+        "layers": [0],
+        "rotary_axes": [2 * pairs for pairs in rotary_pairs],
+        "rotary_pairs": rotary_pairs,
+        "blocks_per_stage": [1] * count,
+        "channels": [CHANNELS] * count,
+        "channel_factors": [1] * count,
     }
     return sizes.get(role, values)

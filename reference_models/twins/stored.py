@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from adapterkit.reference_models.twins.checkpoint import INDEX, write_json
+from adapterkit.reference_models.twins.checkpoint import INDEX
+from adapterkit.reference_models.twins.configs import write_json
 from adapterkit.reference_models.twins.families import PARTS
 from adapterkit.reference_models.twins.vocabulary import build_tokenizer, with_token_ids
 

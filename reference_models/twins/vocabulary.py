@@ -21,7 +21,7 @@ ing expert generate descriptive prompt based on content suitable for to model ed
 instructions clearly precisely determine given ensuring only specified parts altered all other aspects remain consistent
 AI reasons about descriptions give structured responses focusing object attribution actions without speculation
 make turn add in at it is red green blue black white sky cat dog house tree photo
-""".split()
+""".split()  # noqa: SIM905
 PUNCTUATION = [" (", "),", ").", "-to", "-image", "(s", "\n\n"]
 
 QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
