@@ -15,10 +15,11 @@ from typing import NoReturn
 
 from adapterkit.contracts import CONTRACTS
 from adapterkit.hosts.policy import Setup
+from adapterkit.project import frames
+from adapterkit.project.frames import Frame
 from adapterkit.project.importing import make_importable
 from adapterkit.project.package import Package
-from adapterkit.verify import frames, outcome
-from adapterkit.verify.frames import Frame
+from adapterkit.verify import outcome
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
 

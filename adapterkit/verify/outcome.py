@@ -9,9 +9,9 @@ from typing import Literal
 
 from adapterkit.contracts import NotApplicable, Violation
 from adapterkit.errors import CannotRun
+from adapterkit.project import frames
+from adapterkit.project.frames import Frame
 from adapterkit.project.package import Package
-from adapterkit.verify import frames
-from adapterkit.verify.frames import Frame
 from adapterkit.verify.unique_key import Key
 
 

@@ -1,6 +1,7 @@
 """Decide which contracts run on which package."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,13 +15,11 @@ from adapterkit.errors import CannotRun
 from adapterkit.project.discovery import find_packages
 from adapterkit.project.importing import add_to_path
 from adapterkit.project.package import Package
-from adapterkit.verify import unique_key
+from adapterkit.verify import unique_key  # noqa: F401 (registers its contract)
 from adapterkit.verify.options import Options
 
 IMPORTS = "imports"
 """Runs first in every worker, selected or not."""
-
-_BUILT_IN = {*CONTRACTS, unique_key.ID}
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def plan(paths: Sequence[Path], options: Options) -> list[Job]:
 
 def catalogue(modules: Sequence[str], search_path: Sequence[Path]) -> list[Contract]:
     """The built-in contracts, and those that a project defines in `modules`."""
-    ids = _BUILT_IN.union(*(_import_contracts(module, tuple(search_path)) for module in modules))
+    ids = _defined_in("adapterkit").union(*(_import_contracts(module, tuple(search_path)) for module in modules))
     return [contract for contract in CONTRACTS.values() if contract.id in ids]
 
 
@@ -88,14 +87,21 @@ def _is_selected(contract: Contract, options: Options) -> bool:
 
 @cache
 def _import_contracts(module: str, search_path: tuple[Path, ...]) -> frozenset[str]:
+    before, path = set(CONTRACTS), list(sys.path)
     add_to_path(search_path)
     try:
         import_module(module)
     except (Exception, SystemExit) as error:
         raise CannotRun(f"cannot import the contracts in {module}: {type(error).__name__}: {error}") from error
-    ids = frozenset(id for id, each in CONTRACTS.items() if f"{each.check.__module__}.".startswith(f"{module}."))
+    finally:
+        sys.path[:] = path
+    ids = _defined_in(module) | (CONTRACTS.keys() - before)
     if not ids:
         raise CannotRun(f"{module} is listed under `contracts` in pyproject.toml, but defines no contract")
     for id in ids:
         require_ids(CONTRACTS[id].after, f"`after` of {id}")
-    return ids
+    return frozenset(ids)
+
+
+def _defined_in(module: str) -> set[str]:
+    return {id for id, contract in CONTRACTS.items() if f"{contract.check.__module__}.".startswith(f"{module}.")}

@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
-from adapterkit.verify import frames
+from adapterkit.project import frames
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
 from adapterkit.verify.plan import IMPORTS

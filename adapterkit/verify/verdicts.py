@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from adapterkit.contracts import CONTRACTS
+from adapterkit.project.frames import Frame
 from adapterkit.verify import unique_key
-from adapterkit.verify.frames import Frame
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
 from adapterkit.verify.plan import IMPORTS, Job, causes, shorten

@@ -11,9 +11,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from adapterkit.project import frames
+from adapterkit.project.frames import Frame
 from adapterkit.project.package import Package
-from adapterkit.verify import child, frames, outcome
-from adapterkit.verify.frames import Frame
+from adapterkit.verify import child, outcome
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
 
