@@ -5,7 +5,8 @@ or its CFG branches, passes arguments by position or by name, or pads its prompt
 """
 
 import inspect
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -55,25 +56,22 @@ class Difference:
         return f"{self.name}: {self.detail}"
 
 
+def call_of(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Call:
+    signature = inspect.signature(module.forward)
+    arguments: dict[str, Any] = {}
+    for name, value in signature.bind(*args, **kwargs).arguments.items():
+        is_keywords = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        arguments.update(value if is_keywords else {name: value})
+    output = result if isinstance(result, torch.Tensor) else result[0]
+    return Call({name: _snapshot(value) for name, value in arguments.items()}, _snapshot(output))
+
+
 @contextmanager
 def record_calls(module: torch.nn.Module) -> Iterator[list[Call]]:
     """Yield a list that gains a `Call` each time `module` returns."""
     calls: list[Call] = []
-    signature = inspect.signature(module.forward)
-
-    def record(_: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        arguments: dict[str, Any] = {}
-        for name, value in signature.bind(*args, **kwargs).arguments.items():
-            is_keywords = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-            arguments.update(value if is_keywords else {name: value})
-        output = result if isinstance(result, torch.Tensor) else result[0]
-        calls.append(Call({name: _snapshot(value) for name, value in arguments.items()}, _snapshot(output)))
-
-    handle = module.register_forward_hook(record, with_kwargs=True)
-    try:
+    with module.register_forward_hook(lambda *call: calls.append(call_of(*call)), with_kwargs=True):
         yield calls
-    finally:
-        handle.remove()
 
 
 def evaluations(calls: list[Call]) -> list[Evaluation]:
@@ -120,6 +118,27 @@ def argument_differences(expected: Evaluation, actual: Evaluation, tolerance: fl
     return [difference for difference in found if difference]
 
 
+def closest(expected: Evaluation, candidates: Sequence[Evaluation], tolerance: float) -> Evaluation:
+    """The candidate with the fewest differing arguments; among those, the one with the nearest output."""
+
+    def gap(candidate: Evaluation) -> float:
+        comparable = candidate.output.shape == expected.output.shape
+        return (candidate.output.float() - expected.output.float()).norm().item() if comparable else math.inf
+
+    nearest = sorted(candidates, key=gap)
+    if not argument_differences(expected, nearest[0], tolerance):
+        return nearest[0]
+    return min(nearest, key=lambda candidate: len(argument_differences(expected, candidate, tolerance)))
+
+
+def unmatched(expected: Sequence[Evaluation], actual: Sequence[Evaluation], tolerance: float) -> list[Difference]:
+    """How the first of `actual` that has no equal in `expected` differs from the closest one there."""
+    for evaluation in actual:
+        if differences := argument_differences(closest(evaluation, expected, tolerance), evaluation, tolerance):
+            return differences
+    return []
+
+
 def compare(name: str, expected: Any, actual: Any, tolerance: float) -> Difference | None:
     """Tensors agree when no element is off by more than `tolerance` times the largest expected magnitude."""
     if not isinstance(expected, torch.Tensor) or not isinstance(actual, torch.Tensor):
@@ -128,7 +147,7 @@ def compare(name: str, expected: Any, actual: Any, tolerance: float) -> Differen
         return None
     if expected.shape != actual.shape:
         return Difference(name, f"expected shape {tuple(expected.shape)}, got {tuple(actual.shape)}")
-    if not expected.numel():
+    if not expected.numel() or (expected.device == actual.device and torch.equal(expected, actual)):
         return None
     expected, actual = expected.detach().cpu().double(), actual.detach().cpu().double()
     error = (actual - expected).abs().nan_to_num(nan=torch.inf)

@@ -68,6 +68,7 @@ class Recipe:
     extra_tokenizers: Mapping[str, ExtraTokenizer] = field(default_factory=dict)
     true_cfg_scale: float = 1.0
     guidance_scale: float | None = None
+    resolution: int = 512
     num_frames: int = 1
     max_sequence_length: int = 512
     max_prompt_embed_length: int | None = None

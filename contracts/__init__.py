@@ -1,5 +1,12 @@
 """The contracts, one module for each topic. Importing this registers them all, and loads no engine."""
 
+from importlib import import_module
+
 from adapterkit.contracts.definition import CONTRACTS, Contract, NotApplicable, Violation, contract
+
+# From cause to effect, which is the order in which they run.
+TOPICS = "package wire trajectory rollout condition replay batch parallel settings seeds modes learning"
+for topic in TOPICS.split():
+    import_module(f"{__name__}.{topic}")
 
 __all__ = ["CONTRACTS", "Contract", "NotApplicable", "Violation", "contract"]

@@ -71,7 +71,9 @@ def contract(
             raise ValueError(f"two contracts are named {id!r}")
         summary, _, why = (inspect.getdoc(check) or id).partition("\n")
         shares_trials = getattr(check, "shares_trials", False)
-        CONTRACTS[id] = Contract(id, summary, " ".join(why.split()), remedy, check, after, hosts, default, shares_trials)
+        CONTRACTS[id] = Contract(
+            id, summary, " ".join(why.split()), remedy, check, after, hosts, default, shares_trials
+        )
         return check
 
     return register

@@ -6,9 +6,13 @@ from typing import Annotated
 import typer
 
 from adapterkit import __version__
+from adapterkit.cli import explain, new, tiny, train, verify
 from adapterkit.errors import CannotRun
+from adapterkit.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (new.new, verify.verify, train.train, tiny.tiny, explain.explain):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -30,5 +34,5 @@ def main() -> None:
     try:
         app(prog_name="adapterkit")
     except CannotRun as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(f"error: {printable(str(error))}", err=True)
         sys.exit(2)

@@ -1,10 +1,12 @@
 """RL frameworks, each behind the `Policy` seam. Importing this loads no heavy library."""
 
 import gc
+import os
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
+from adapterkit.errors import CannotRun
 from adapterkit.hosts.policy import Policy, Setup
 from adapterkit.project.package import Package
 from adapterkit.records import Host
@@ -19,11 +21,19 @@ def preload(packages: Sequence[Package], device: str, require_real_host: bool = 
 
     Raises `CannotRun`, with the install command, when a host's engine is missing.
     """
+    # Asking the driver's management library, unlike asking CUDA, leaves this process able to fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     # Collecting garbage among millions of new, long-lived objects only slows the imports.
     gc.disable()
     try:
+        if device == "cuda" and not import_module("torch").cuda.is_available():
+            raise CannotRun("--device cuda was asked for, but torch finds no GPU on this machine")
         for host in dict.fromkeys(package.host for package in packages):
             _host_module(host).preload([each for each in packages if each.host == host], device, require_real_host)
+        for library in ("diffusers", "transformers"):
+            logging = import_module(f"{library}.utils.logging")
+            logging.set_verbosity_error()
+            logging.disable_progress_bar()
     finally:
         gc.freeze()
         gc.enable()

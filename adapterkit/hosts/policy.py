@@ -7,11 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from adapterkit.errors import CannotRun
 from adapterkit.project.package import Package
 from adapterkit.records import Recipe, Row, Sampling
 
 if TYPE_CHECKING:
     import torch
+
+
+class TransportError(Exception):
+    """The host would fail on, or silently lose, what the package gave it."""
+
+
+class Unsupported(ValueError):
+    """The host has no way to express these settings."""
+
+
+class NotDiffusion(CannotRun):
+    """The package holds another kind of model, so it has no `Policy`."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,8 @@ class Setup:
     shrink: bool = True
     """Whether a full-size checkpoint is replaced by its twin."""
     require_real_host: bool = False
+    place_module: bool = True
+    """False leaves the training transformer on the CPU, for a caller that shards or swaps it."""
 
 
 @dataclass(frozen=True)
@@ -79,12 +94,21 @@ class Policy(Protocol):
     model: Model
     host: str
     """For reports: `verl-omni (embedded)`."""
-    module: torch.nn.Module
-    """The transformer that training updates."""
-    rollout_module: torch.nn.Module
-    """The transformer that samples: `module` itself where the host shares weights."""
     pins_schedule: bool
     """Whether the host chooses the sigmas, so that the package need not follow the stock schedule."""
+
+    takes_negative_prompts: bool
+    """Whether a row's negative prompt reaches the rollout. If not, CFG always uses the model's own empty one."""
+    groups_requests: bool
+    """Set by a caller that allows neighbouring copies of one row to be sampled as one request."""
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """The transformer that training updates."""
+
+    @property
+    def rollout_module(self) -> torch.nn.Module:
+        """The transformer that samples: `module` itself where the host shares weights."""
 
     def roll_out(self, rows: Sequence[Row], seeds: Sequence[int], sampling: Sampling) -> Rollout:
         """Draw one sample for each row and carry it to training as the host would."""

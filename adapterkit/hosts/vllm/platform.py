@@ -23,7 +23,11 @@ class PortablePlatform(UnspecifiedOmniPlatform):
 
     @classmethod
     def get_diffusion_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        return "adapterkit.hosts.vllm.attention.PortableAttention"
+        from vllm_omni.diffusion.attention.backends import sdpa
+
+        # Despite its name it is plain torch. A subclass would not do: fp32 attention falls back on this very class.
+        sdpa.SDPAImpl.forward = sdpa.SDPAImpl.forward_cuda
+        return f"{sdpa.__name__}.SDPABackend"
 
     @classmethod
     def supports_torch_inductor(cls) -> bool:

@@ -1,0 +1,83 @@
+"""Import a package, and find what it registers."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from adapterkit.errors import CannotRun
+from adapterkit.hosts.verl_omni import embedded
+from adapterkit.project.importing import make_importable
+from adapterkit.project.package import Package
+
+Key = tuple[str, str]
+"""(architecture, algorithm)"""
+
+SDE_ALGORITHMS = ("flow_grpo", "dance_grpo", "mix_grpo")
+
+
+@dataclass(frozen=True)
+class Adapters:
+    module: ModuleType
+    training: dict[Key, Any]
+    rollout: dict[Key, Any]
+    agent_loop: str | None
+    """The dotted name of the agent loop that the package registers."""
+    wired: bool
+    """Whether importing `verl_omni.pipelines` had already imported the package."""
+
+    @property
+    def keys(self) -> set[Key]:
+        return {*self.training, *self.rollout}
+
+    def sde_key(self, architecture: str | None = None) -> Key:
+        """The key to run: an algorithm that replays a reverse SDE step, for `architecture` if the package has it."""
+        keys = [key for key in (*self.training, *self.rollout) if key[1] in SDE_ALGORITHMS]
+        if not keys:
+            found = ", ".join(sorted({algorithm for _, algorithm in self.keys})) or "nothing"
+            raise CannotRun(f"it registers {found}, and only {', '.join(SDE_ALGORITHMS)} replay a reverse SDE step")
+        return min(keys, key=lambda key: (key[0] != architecture, key not in self.rollout))
+
+
+_imported: dict[str, Adapters] = {}
+
+
+def import_package(package: Package) -> Adapters:
+    if package.module not in _imported:
+        _imported[package.module] = _import(package)
+    return _imported[package.module]
+
+
+def _import(package: Package) -> Adapters:
+    make_importable(package)
+    base = import_module("verl_omni.pipelines.model_base")
+    loops = import_module("verl.experimental.agent_loop.agent_loop")._agent_loop_registry
+    registries = base.DiffusionModelBase._registry, base.VllmOmniPipelineBase._registry
+    before = [dict(registry) for registry in registries]
+    wired = package.module in sys.modules
+    with real_host_needs_explained():
+        module = import_module(package.module)
+
+    def is_own(dotted_name: str) -> bool:
+        return f"{dotted_name}.".startswith(f"{package.module}.")
+
+    def own(registry: Mapping[Key, Any], earlier: Mapping[Key, Any]) -> dict[Key, Any]:
+        defined_here = {key: cls for key, cls in registry.items() if is_own(cls.__module__)}
+        return defined_here or {key: cls for key, cls in registry.items() if earlier.get(key) is not cls}
+
+    training, rollout = map(own, registries, before)
+    agent_loop = next((entry["_target_"] for entry in loops.values() if is_own(entry["_target_"])), None)
+    return Adapters(module, training, rollout, agent_loop, wired)
+
+
+@contextmanager
+def real_host_needs_explained() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        if embedded.is_installed() and (name := embedded.missing_name(error)):
+            raise CannotRun(f"it uses {name}, which the embedded host lacks: install VeRL-Omni") from error
+        raise

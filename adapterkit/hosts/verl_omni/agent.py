@@ -1,0 +1,133 @@
+"""From a dataset row to the server's door, through VeRL-Omni's agent loop or the one that the package brings."""
+
+import asyncio
+import io
+import pkgutil
+import re
+from collections.abc import Callable
+from typing import Any
+
+import PIL.Image
+from omegaconf import OmegaConf
+from verl.experimental.agent_loop.agent_loop import DictConfigWrap
+
+from adapterkit.hosts.policy import TransportError
+from adapterkit.project.dataset import image_labels
+from adapterkit.records import Recipe, Row
+
+STOCK_LOOP = "verl_omni.agent_loop.single_turn_agent_loop.DiffusionSingleTurnAgentLoop"
+PLACEHOLDER = "<image>"
+PROMPT_LENGTH = 32768
+
+Messages = list[dict[str, Any]]
+
+
+class Agent:
+    def __init__(self, model_config: Any, recipe: Recipe, loop_class: str) -> None:
+        self.model_config, self.recipe = model_config, recipe
+        for encoder in (model_config.tokenizer, model_config.processor):
+            if encoder is not None and recipe.chat_template is not None:
+                encoder.chat_template = recipe.chat_template
+        pipeline = {"max_sequence_length": recipe.max_sequence_length}
+        rollout = {"prompt_length": PROMPT_LENGTH, "pipeline": pipeline}
+        config = OmegaConf.create({"actor_rollout_ref": {"rollout": rollout}, "data": {}})
+        self._events = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._events)
+        self._server = _Server()
+        self._loop = pkgutil.resolve_name(loop_class)(
+            trainer_config=DictConfigWrap(config),
+            server_manager=self._server,
+            tokenizer=model_config.tokenizer,
+            processor=model_config.processor,
+            dataset_cls=_Dataset,
+            data_config=DictConfigWrap(config.data),
+            extra_tokenizer_map=model_config.extra_tokenizer_map,
+        )
+
+    def run(self, row: Row, sampling_params: dict[str, Any], serve: Callable[[dict[str, Any]], Any]) -> Any:
+        """Return the loop's output. `serve` stands for the server, and gets the arguments of its `generate`."""
+        self._server.serve = serve
+        return self._events.run_until_complete(self._loop.run(sampling_params, **self._sample(row)))
+
+    def request(self, row: Row, sampling_params: dict[str, Any]) -> dict[str, Any]:
+        """What the loop would send to the server."""
+
+        def intercept(arguments: dict[str, Any]) -> None:
+            raise _Intercepted(arguments)
+
+        try:
+            self.run(row, sampling_params, intercept)
+        except _Intercepted as intercepted:
+            return intercepted.arguments
+        raise TransportError("the agent loop never called the server")
+
+    def _sample(self, row: Row) -> dict[str, Any]:
+        """The row as VeRL-Omni's dataset class hands it on: `<image>` placeholders have become images."""
+        sample = dict(row.columns or dataset_columns(row, self.recipe))
+        images = row.images if self.recipe.image_label else ()
+        if images and self.model_config.processor is None:
+            raise TransportError(
+                "the dataset cannot place the images, since verl finds no processor in the checkpoint: it needs "
+                "processor/config.json, which prepare_processor_files must write there"
+            )
+        if images:
+            del sample["images"]
+        for column in ("prompt", "negative_prompt"):
+            if sample.get(column) is not None:
+                sample[f"raw_{column}"] = _with_images(sample[column], images) if images else sample[column]
+        return sample
+
+
+def dataset_columns(row: Row, recipe: Recipe) -> dict[str, Any]:
+    """The row as a converter writes it to parquet."""
+
+    def messages(text: str) -> Messages:
+        labels = image_labels(recipe, len(row.images))
+        system = [] if recipe.system_message is None else [{"role": "system", "content": recipe.system_message}]
+        return [*system, {"role": "user", "content": labels + text}]
+
+    columns: dict[str, Any] = {"prompt": messages(row.prompt), "extra_info": {}}
+    if row.negative_prompt is not None:
+        columns["negative_prompt"] = messages(row.negative_prompt)
+    columns["images"] = [{"bytes": _encoded(image)} for image in row.images]
+    return columns
+
+
+def _encoded(image: PIL.Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=0)
+    return file.getvalue()
+
+
+def _with_images(messages: Messages, images: tuple[PIL.Image.Image, ...]) -> Messages:
+    remaining = iter(images)
+
+    def items(content: str) -> Messages:
+        parts = filter(None, re.split(f"({PLACEHOLDER})", content))
+        return [
+            {"type": "image", "image": next(remaining)} if part == PLACEHOLDER else {"type": "text", "text": part}
+            for part in parts
+        ]
+
+    if (count := sum(message["content"].count(PLACEHOLDER) for message in messages)) != len(images):
+        raise TransportError(f"a prompt has {count} {PLACEHOLDER} placeholders for {len(images)} images")
+    return [{**message, "content": items(message["content"])} for message in messages]
+
+
+class _Intercepted(Exception):
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+
+
+class _Server:
+    serve: Callable[[dict[str, Any]], Any]
+
+    async def generate(self, **arguments: Any) -> Any:
+        return self.serve(arguments)
+
+
+class _Dataset:
+    @staticmethod
+    async def process_vision_info(messages: Messages, **_: Any) -> tuple[list[PIL.Image.Image] | None, None]:
+        contents = [message["content"] for message in messages if not isinstance(message["content"], str)]
+        return [item["image"] for content in contents for item in content if item["type"] == "image"] or None, None

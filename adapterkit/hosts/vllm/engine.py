@@ -1,0 +1,148 @@
+"""What vLLM-Omni's engine and worker do with a request, without their processes and queues."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partialmethod
+from pathlib import Path
+from typing import Any, Literal
+from unittest.mock import patch
+
+import PIL.Image
+import torch
+from transformers import PreTrainedModel
+from vllm.config import DeviceConfig, LoadConfig, VllmConfig, set_current_vllm_config
+from vllm_omni.diffusion import io_support, registry
+from vllm_omni.diffusion.data import DiffusionOutput, OmniDiffusionConfig
+from vllm_omni.diffusion.distributed import parallel_state
+from vllm_omni.diffusion.forward_context import set_forward_context
+from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
+from vllm_omni.diffusion.output_formatter import format_diffusion_outputs, normalize_diffusion_postprocess_output
+from vllm_omni.diffusion.request import DUMMY_DIFFUSION_REQUEST_ID, OmniDiffusionRequest
+from vllm_omni.diffusion.worker.request_batch import DiffusionRequestBatch
+from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+from vllm_omni.outputs import OmniRequestOutput
+
+from adapterkit.hosts.policy import TransportError
+from adapterkit.hosts.vllm.stepwise import run_stepwise
+
+Mode = Literal["single", "packed", "stepwise"]
+
+
+class Engine:
+    def __init__(self, model_path: Path, pipeline_class: type, device: str, dtype: torch.dtype) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device(device)
+        self.config = OmniDiffusionConfig(model=str(model_path), dtype=dtype, enforce_eager=True)
+        self.config.enrich_config()
+        self._vllm_config = VllmConfig(device_config=DeviceConfig(device=self.device.type))
+        self._pre_process = registry.get_diffusion_pre_process_func(self.config)
+        self._post_process = registry.get_diffusion_post_process_func(self.config)
+        with self.context(), _transformer_follows_checkpoint(pipeline_class, self.config.tf_model_config.to_dict()):
+            _start_process_groups(self.device)
+            loader = DiffusersPipelineLoader(LoadConfig(use_tqdm_on_load=False), self.config)
+            self.pipeline = loader.load_model(self.device.type, "custom_pipeline", pipeline_class, self.device)
+        for component in self.pipeline.children():
+            # Encoders load in the dtype they were saved in, which for a released checkpoint is the engine's.
+            if isinstance(component, PreTrainedModel):
+                component.to(dtype)
+        if hasattr(self.pipeline, "set_progress_bar_config"):
+            self.pipeline.set_progress_bar_config(disable=True)
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        with (
+            set_current_vllm_config(self._vllm_config),
+            set_forward_context(vllm_config=self._vllm_config, omni_diffusion_config=self.config),
+        ):
+            yield
+
+    def generate(self, requests: Sequence[OmniDiffusionRequest], mode: Mode = "single") -> list[OmniRequestOutput]:
+        prepared = [self.prepare(request) for request in requests]
+        return [self.finish(*pair) for pair in zip(prepared, self.execute(prepared, mode), strict=True)]
+
+    def prepare(self, request: OmniDiffusionRequest) -> OmniDiffusionRequest:
+        request = self._pre_process(request) if self._pre_process else request
+        params = request.sampling_params
+        if params.generator is None:
+            params.generator = torch.Generator(self.device).manual_seed(params.seed)
+        return request
+
+    def execute(self, requests: Sequence[OmniDiffusionRequest], mode: Mode = "single") -> list[DiffusionOutput]:
+        with torch.no_grad(), self.context():
+            if mode == "stepwise":
+                return run_stepwise(self.pipeline, requests)
+            batches = [requests] if mode == "packed" else [[request] for request in requests]
+            return [output for batch in batches for output in self._forward(batch)]
+
+    def _forward(self, requests: Sequence[OmniDiffusionRequest]) -> list[DiffusionOutput]:
+        result = self.pipeline.forward(DiffusionRequestBatch(list(requests)))
+        outputs = result if isinstance(result, list) else [result]
+        if len(outputs) != len(requests) or not all(isinstance(output, DiffusionOutput) for output in outputs):
+            raise TransportError(f"forward must return one DiffusionOutput for each of its {len(requests)} requests")
+        for output in outputs:
+            if output.error:
+                raise TransportError(f"forward reported an error: {output.error}")
+        return outputs
+
+    def finish(self, request: OmniDiffusionRequest, output: DiffusionOutput) -> OmniRequestOutput:
+        if output.output is None:
+            raise TransportError("the rollout returned no output, which the server takes for an aborted request")
+        processed = output.output
+        if self._post_process:
+            wants_params = "sampling_params" in inspect.signature(self._post_process).parameters
+            extras = {"sampling_params": request.sampling_params} if wants_params else {}
+            processed = self._post_process(processed, **extras)
+        return format_diffusion_outputs(
+            request=request,
+            od_config=self.config,
+            diffusion_output=output,
+            output_data=output.output,
+            postprocess_output=normalize_diffusion_postprocess_output(processed),
+        )[0]
+
+    def warm_up(self, side: int, mode: Mode = "single") -> None:
+        """Send the request with which the engine starts: text instead of ids, one step and no guidance."""
+        name = self.config.model_class_name
+        prompt: dict[str, Any] = {"prompt": "dummy run"}
+        takes_image, takes_audio = io_support.supports_multimodal_input(self.config)
+        if takes_image:
+            prompt["multi_modal_data"] = {"image": PIL.Image.new(io_support.image_color_format(name), (side, side))}
+        frames = io_support.get_dummy_run_num_frames(name, takes_audio)
+        if frames > 0:
+            params = OmniDiffusionSamplingParams(
+                height=side,
+                width=side,
+                num_inference_steps=1,
+                num_frames=frames,
+                guidance_scale=0.0,
+                extra_args={"cfg_text_scale": 1.0, "cfg_img_scale": 1.0},
+            )
+            self.execute([self.prepare(OmniDiffusionRequest(prompt, params, DUMMY_DIFFUSION_REQUEST_ID))], mode)
+
+
+def _start_process_groups(device: torch.device) -> None:
+    """Every rank is an engine of its own: under torchrun, the ranks are vLLM-Omni's data-parallel replicas."""
+    if parallel_state.model_parallel_is_initialized():
+        return
+    joined = torch.distributed.is_initialized()
+    size, rank = (torch.distributed.get_world_size(), torch.distributed.get_rank()) if joined else (1, 0)
+    if not joined:
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), world_size=1, rank=0)
+    parallel_state.init_distributed_environment(size, rank, local_rank=device.index or 0, backend="gloo")
+    parallel_state.initialize_model_parallel(data_parallel_size=size, backend="gloo")
+
+
+@contextmanager
+def _transformer_follows_checkpoint(pipeline_class: type, config: dict[str, Any]) -> Iterator[None]:
+    """Some pipelines build their transformer at full size whatever the config says, so that no twin would load."""
+    name = config.get("_class_name", "")
+    with ExitStack() as stack:
+        for module in {sys.modules[base.__module__] for base in pipeline_class.__mro__}:
+            transformer = vars(module).get(name)
+            if isinstance(transformer, type) and module.__name__.startswith("vllm_omni."):
+                accepted = inspect.signature(transformer).parameters
+                sizes = {key: value for key, value in config.items() if key in accepted and value is not None}
+                sized = partialmethod(inspect.getattr_static(transformer, "__init__"), **sizes)
+                stack.enter_context(patch.object(transformer, "__init__", sized))
+        yield

@@ -1,0 +1,181 @@
+"""The cases that contracts are checked on: a few chosen to cover the known traps, and more drawn by Hypothesis."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import PIL.Image
+
+from adapterkit.errors import CannotRun
+from adapterkit.records import Recipe, Row, Sampling, SdeType
+
+DEFAULT_EXAMPLES = 3
+WORDS = "make the sky red paint a small boat beside two green trees under soft morning light with café".split()
+Size = tuple[int, int]
+"""(height, width)"""
+
+SQUARE, WIDE, TALL = (96, 96), (64, 128), (128, 64)
+"""Sizes that every pipeline's resizing leaves alone on a twin."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """The defaults are the simplest case, which is what a failing one shrinks towards."""
+
+    size: Size = SQUARE
+    image_size: Size = SQUARE
+    images: int = 1
+    """Condition images for each sample. A model that takes none ignores this."""
+    prompt_words: tuple[int, ...] = (3,)
+    """One prompt, of that many words, for each sample."""
+    negative_words: int | None = 0
+    """0 is the model's own empty negative prompt. With None, the dataset has no such column."""
+    true_cfg_scale: float = 1.0
+    guidance_scale: float | None = None
+    window: tuple[int, int | None, int | None] | None = None
+    """(size, first step allowed, end of the range)"""
+    steps: int = 2
+    sde_type: SdeType = "sde"
+    noise_level: float = 0.7
+    logprobs: bool = True
+    shorter_text: int = 0
+    """How far `max_sequence_length` lies below the recipe's."""
+    seed: int = 0
+
+    def but(self, **changes: Any) -> Case:
+        return dataclasses.replace(self, **changes)
+
+    def sampling(self, recipe: Recipe) -> Sampling:
+        size, first, end = self.window or (None, None, None)
+        return Sampling(
+            *self.size,
+            num_frames=min(recipe.num_frames, 5),
+            num_inference_steps=self.steps,
+            true_cfg_scale=self.true_cfg_scale,
+            guidance_scale=self.guidance_scale,
+            max_sequence_length=recipe.max_sequence_length - self.shorter_text,
+            noise_level=self.noise_level,
+            sde_type=self.sde_type,
+            sde_window_size=size,
+            sde_window_range=None if first is None or end is None else (first, end),
+            logprobs=self.logprobs,
+        )
+
+    def rows(self, recipe: Recipe) -> list[Row]:
+        def row(index: int, words: int) -> Row:
+            draw = random.Random(f"{self.seed} {index}")
+            images = tuple(_image(draw, self.image_size) for _ in range(self.images if recipe.max_images else 0))
+            negative = None if self.negative_words is None else recipe.negative_prompt
+            if self.negative_words:
+                negative = _text(draw, self.negative_words + index)
+            return Row(_text(draw, words), negative, images)
+
+        return [row(index, words) for index, words in enumerate(self.prompt_words)]
+
+    @property
+    def seeds(self) -> list[int]:
+        return [self.seed + index for index in range(len(self.prompt_words))]
+
+    def simpler(self) -> Iterator[dict[str, Any]]:
+        """Changes that each take one step towards the simplest case."""
+        yield {"prompt_words": self.prompt_words[:1]}
+        yield {"size": SQUARE, "image_size": SQUARE}
+        yield from ({each.name: each.default} for each in dataclasses.fields(self))
+
+    @property
+    def argument(self) -> str:
+        """The value of `--case` that runs exactly this case."""
+        changed = {each.name: each.default for each in dataclasses.fields(self)}.items() ^ vars(self).items()
+        return json.dumps({name: getattr(self, name) for name, _ in sorted(changed, key=lambda item: item[0])})
+
+    @staticmethod
+    def parse(argument: str) -> Case:
+        try:
+            return Case(**{k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(argument).items()})  # type: ignore[arg-type]
+        except (ValueError, TypeError, AttributeError) as error:
+            raise CannotRun(f"--case takes a case as a failure prints it: {error}") from error
+
+    def __str__(self) -> str:
+        changed = {name: value for name, value in json.loads(self.argument).items() if name not in ("size", "steps")}
+        changed.pop("prompt_words", None)
+        words = " and ".join(map(str, self.prompt_words))
+        basics = [f"{self.size[0]}x{self.size[1]}", f"{self.steps} steps", f"prompts of {words} words"]
+        return ", ".join([*basics, *(f"{name} {value}" for name, value in changed.items())])
+
+
+def _text(draw: random.Random, words: int) -> str:
+    return " ".join(draw.choices(WORDS, k=words)).capitalize() + "."
+
+
+def _image(draw: random.Random, size: Size) -> PIL.Image.Image:
+    """Coarse blobs of colour: unlike pixel noise, they survive a VAE and differ under a flip."""
+    return PIL.Image.frombytes("RGB", (6, 6), draw.randbytes(6 * 6 * 3)).resize(size[::-1])
+
+
+GUIDED = Case(true_cfg_scale=3.0, guidance_scale=2.5)
+BATCH = GUIDED.but(
+    size=(48, 96), image_size=WIDE, prompt_words=(2, 9), negative_words=4, steps=4, window=(2, 1, 3), noise_level=0.8
+)
+COVERING = (
+    Case(),
+    BATCH,
+    Case(
+        TALL, TALL, true_cfg_scale=1.5, guidance_scale=6.0, steps=3, window=(1, 0, 2), sde_type="cps", noise_level=0.5
+    ),
+    Case(size=(32, 32), guidance_scale=1.0, steps=3, sde_type="dance_sde", noise_level=1.2, prompt_words=(24,)),
+)
+
+
+def drawn(seed: int, examples: int) -> list[Case]:
+    """Drawn once and read by many contracts, so that each case is rolled out once."""
+    from unittest.mock import patch
+
+    import hypothesis
+    from hypothesis import strategies as st
+    from hypothesis.internal.conjecture import providers
+
+    @st.composite
+    def cases(draw: st.DrawFn) -> Case:
+        image_size = draw(st.sampled_from([SQUARE, WIDE, TALL]))
+        short_side = 16 * draw(st.integers(2, 5))
+        steps = draw(st.integers(2, 5))
+        window_size = draw(st.integers(1, steps - 1))
+        first = draw(st.integers(0, steps - 1 - window_size))
+        window = (window_size, first, draw(st.integers(first + window_size, steps - 1)))
+        scales = st.sampled_from([1.0, 1.25, 2.0, 4.0, 7.5])
+        return Case(
+            size=(short_side * image_size[0] // min(image_size), short_side * image_size[1] // min(image_size)),
+            image_size=image_size,
+            prompt_words=tuple(draw(st.lists(st.integers(1, 14), min_size=1, max_size=3))),
+            negative_words=draw(st.integers(0, 6)),
+            true_cfg_scale=draw(scales),
+            guidance_scale=draw(scales | st.none()),
+            window=draw(st.just(window) | st.none()),
+            steps=steps,
+            sde_type=draw(st.sampled_from(["sde", "cps", "dance_sde"])),
+            noise_level=draw(st.sampled_from([0.7, 0.2, 0.9])),
+            seed=draw(st.integers(0, 2**31 - 4)),
+        )
+
+    found: list[Case] = []
+    settings = hypothesis.settings(
+        max_examples=examples + 1,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+
+    def collect(case: Case) -> None:
+        found.append(case)
+
+    # Hypothesis mixes in constants from whatever source is imported, which would make a seed mean other cases elsewhere.
+    with patch.object(providers, "_get_local_constants", getattr(providers, "Constants", None), create=True):
+        hypothesis.seed(seed)(settings(hypothesis.given(cases())(collect)))()
+    return found[1:]  # the first is always the simplest

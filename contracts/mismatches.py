@@ -1,0 +1,91 @@
+"""Pair each evaluation on one side with its counterpart on the other, and sort what differs by its kind."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from adapterkit.calls import Difference, Evaluation, argument_differences, closest, compare, evaluations
+from adapterkit.contracts.definition import Violation
+from adapterkit.contracts.trial import TOLERANCE, Trial, holds
+
+Kind = Literal["latents", "text", "positions", "other", "branch", "output"]
+TEXT_WORDS = ("encoder", "pooled", "prompt", "text", "cap_")
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    kind: Kind
+    place: str
+    difference: Difference
+    every_branch: bool
+
+    def __str__(self) -> str:
+        return f"{self.place}\n{self.difference}"
+
+
+def kind_of(name: str, evaluation: Evaluation) -> Kind:
+    """Only the headline hangs on this guess from the name: any differing argument fails some contract."""
+    name = name.partition("[")[0]
+    if name == evaluation.latent_name or "image" in name:
+        return "latents"
+    if name.endswith(("_ids", "_shapes")):
+        return "positions"
+    return "text" if any(word in name for word in TEXT_WORDS) else "other"
+
+
+def mismatches(expected: Sequence[Evaluation], actual: Sequence[Evaluation], place: str) -> list[Mismatch]:
+    """`expected` holds the CFG branches of one sample at one step. Spare evaluations in `actual` do no harm."""
+    if not actual:
+        return [Mismatch("branch", place, Difference("transformer", "never called"), True)]
+    partners = [closest(each, actual, TOLERANCE) for each in expected]
+    differences = [argument_differences(*pair, TOLERANCE) for pair in zip(expected, partners, strict=True)]
+    if len(actual) < len(expected) and any(differences):
+        missing = Difference("CFG", f"expected {len(expected)} branches, got {len(actual)}")
+        return [Mismatch("branch", place, missing, True)]
+    found = []
+    for index, (evaluation, partner) in enumerate(zip(expected, partners, strict=True)):
+        branch = f"{place}, CFG branch {index + 1} of {len(expected)}" if len(expected) > 1 else place
+        for difference in differences[index]:
+            kind = kind_of(difference.name, evaluation)
+            everywhere = all(any(kind_of(d.name, evaluation) == kind for d in each) for each in differences)
+            found.append(Mismatch(kind, branch, difference, everywhere))
+        if not differences[index] and (output := compare("output", evaluation.output, partner.output, TOLERANCE)):
+            found.append(Mismatch("output", branch, output, True))
+    return found
+
+
+def _remembered(find: Callable[[Trial], list[Mismatch]]) -> Callable[[Trial], list[Mismatch]]:
+    found: weakref.WeakKeyDictionary[Trial, list[Mismatch]] = weakref.WeakKeyDictionary()
+    return lambda trial: found[trial] if trial in found else found.setdefault(trial, find(trial))
+
+
+@_remembered
+def rollout_against_stock(trial: Trial) -> list[Mismatch]:
+    found = []
+    for sample, column in trial.stored_steps():
+        step = trial.first_step(sample) + column
+        stock = evaluations(trial.references[sample].steps[step].calls)
+        found += mismatches(stock, trial.evaluations_at(sample, column), f"sample {sample}, step {step}")
+    return found
+
+
+@_remembered
+def replay_against_rollout(trial: Trial) -> list[Mismatch]:
+    found = []
+    for sample, column in trial.stored_steps():
+        place = f"sample {sample}, column {column} of the window"
+        batch = trial.replays[column].evaluations
+        own = [each for each in batch if holds(each, trial.rollout.latents[sample, column])]
+        whole = len(own) * len(trial.rows) == len(batch)
+        found += mismatches(trial.evaluations_at(sample, column), own if whole else batch, place)
+    return found
+
+
+def forbid(found: Sequence[Mismatch], kind: Kind, message: str, where: Callable[..., object] | type | None) -> None:
+    for mismatch in found:
+        if mismatch.kind == kind:
+            name = mismatch.difference.name.partition("[")[0]
+            raise Violation(message.format(name=name), str(mismatch), where)

@@ -1,0 +1,117 @@
+"""The request's seed, and nothing else, decides a rollout's randomness."""
+
+from __future__ import annotations
+
+import random
+
+import numpy as np
+import torch
+
+from adapterkit.calls import compare
+from adapterkit.contracts.cases import Case
+from adapterkit.contracts.definition import NotApplicable, Violation, contract
+from adapterkit.contracts.package import VERL_OMNI
+from adapterkit.contracts.properties import for_cases, require_same
+from adapterkit.contracts.trial import Trial
+from adapterkit.contracts.wire import arguments_of
+
+ROOMY_WINDOW = Case(size=(32, 32), steps=7, window=(1, 0, 6))
+RELATED = 0.3
+"""A correlation that independent draws of a few hundred values do not reach."""
+
+
+def _disturb_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contract(
+    "seed-repeats",
+    remedy="Draw the starting latent, the window and every step's noise from the request's generator, and keep nothing "
+    "from one request for the next.",
+    after=("trajectory-shape",),
+)
+@for_cases(ROOMY_WINDOW)
+def seed_repeats(trial: Trial) -> None:
+    """One seed gives one trajectory, whatever ran before.
+
+    Without that no run can be repeated, and validation scores move with the noise instead of with the model.
+    """
+    first = trial.rollout
+    for disturbance in range(3):
+        _disturb_global_generators(disturbance)
+        again = trial.policy.roll_out(trial.rows, trial.case.seeds, trial.sampling)
+        for name in ("timesteps", "latents"):
+            difference = compare(name, getattr(first, name), getattr(again, name), 0)
+            require_same(difference, "the same seed gives another trajectory", trial.subject.rollout_code)
+
+
+@contract(
+    "seed-list",
+    remedy="Pass the request's generator on as it is: diffusers' randn_tensor takes one or a list.",
+    after=("seed-repeats",),
+    hosts=VERL_OMNI,
+)
+@for_cases(Case(size=(32, 32)))
+def seed_list(trial: Trial) -> None:
+    """A list of generators, which the engine uses for several outputs, decides the noise as a single one does.
+
+    A fallback for the other form tends to seed itself.
+    """
+    from adapterkit.hosts.verl_omni import server
+
+    trial.rollout  # noqa: B018 (a refused size is tried again as another)
+    engine, runs = trial.subject.verl.engine, []
+    for disturbance in range(2):
+        _disturb_global_generators(disturbance)
+        request = server.engine_request(arguments_of(trial))
+        request.sampling_params.generator = [torch.Generator(engine.device).manual_seed(trial.case.seed)]
+        try:
+            runs.append(engine.generate([request])[0].trajectory_latents)
+        except Exception as error:
+            raise NotApplicable("the rollout takes no list of generators, and VeRL-Omni sends none") from error
+    difference = compare("latents", runs[0], runs[1], 0)
+    require_same(difference, "with a list of generators, the same seed gives other noise", trial.subject.rollout_code)
+
+
+@contract(
+    "seed-diversity",
+    remedy="Use the request's generator, and never reseed it.",
+    after=("sde-step", "replay-transition"),
+)
+@for_cases(Case(steps=3))
+def seed_diversity(trial: Trial) -> None:
+    """Each sample of a group, and each step of a sample, gets noise of its own.
+
+    Advantages compare the samples of a group. With shared noise they explore nothing, and reward decays slowly.
+    """
+    group = trial.policy.roll_out(trial.rows * 2, [trial.case.seed, trial.case.seed + 1], trial.sampling)
+    draws = {"the starting latent of sample 0": group.latents[0, 0].cpu()} if not trial.first_step(0) else {}
+    for column in range(group.timesteps.shape[1]):
+        with torch.no_grad():
+            noise = group.latents[:, column + 1].cpu() - trial.policy.replay(group, column).mean.cpu()
+        draws.update({f"the noise of sample {sample} at column {column}": noise[sample] for sample in range(2)})
+    correlation = torch.corrcoef(torch.stack([draw.flatten() for draw in draws.values()])).triu(1).abs()
+    for first, second in (correlation > RELATED).nonzero().tolist():
+        evidence = f"{list(draws)[first]} and {list(draws)[second]} correlate at {correlation[first, second]:.2f}"
+        raise Violation("the rollout uses the same noise twice", evidence, trial.subject.rollout_code)
+
+
+@contract(
+    "group-window",
+    remedy="Place the window from `sde_window_seed` and `global_steps`, not from the request's generator.",
+    after=("window-alignment",),
+    hosts=VERL_OMNI,
+)
+@for_cases(ROOMY_WINDOW)
+def group_window(trial: Trial) -> None:
+    """Under MixGRPO, all samples of a training step share one window.
+
+    With a window each, rewards spread with the window's place, and the advantages mostly measure that.
+    """
+    if trial.subject.verl.algorithm != "mix_grpo":
+        raise NotApplicable("only mix_grpo declares a shared window")
+    starts = trial.policy.roll_out(trial.rows * 4, range(4), trial.sampling).timesteps[:, 0]
+    if len(starts.unique()) > 1:
+        raise Violation("the samples of a group have different windows", f"they start at timesteps {starts.tolist()}")

@@ -1,0 +1,88 @@
+"""The pipeline that says what is right: stock diffusers, or stock vLLM-Omni where a package follows it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from adapterkit.calls import Difference, evaluations, unmatched
+from adapterkit.contracts.cases import Case
+from adapterkit.contracts.definition import NotApplicable, Violation
+from adapterkit.contracts.reference import LayoutError, Reference, follow
+from adapterkit.contracts.trial import TOLERANCE, Trial
+from adapterkit.records import Row, Sampling
+
+if TYPE_CHECKING:
+    from adapterkit.contracts.subject import Subject
+
+
+class Stock:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+
+    @cached_property
+    def pipeline(self) -> Any:
+        from adapterkit.reference_models.twins.areas import shrink_pixel_areas
+        from adapterkit.reference_models.twins.stock import load_stock
+
+        model = self.subject.policy.model
+        pipeline = load_stock(model.path, model.pipeline, self.subject.setup.device)
+        shrink_pixel_areas()
+        return pipeline
+
+    def follow(self, trial: Trial, sample: int) -> Reference:
+        if self.engine_departure:
+            return self._follow(trial, sample, *self._engine)
+        return self._follow(trial, sample, self.pipeline, self._run_diffusers)
+
+    @cached_property
+    def engine_departure(self) -> Difference | None:
+        """How stock vLLM-Omni differs from diffusers, if it does and the package sides with it."""
+        trial = self.subject.trial(Case())
+
+        def first_call(pipeline: Any, run: Callable[[Row, Sampling], torch.Tensor]) -> Any:
+            return evaluations(self._follow(trial, 0, pipeline, run).steps[trial.first_step(0)].calls)
+
+        rollout = trial.evaluations_at(0, 0)
+        diffusers = first_call(self.pipeline, self._run_diffusers)
+        from_diffusers = unmatched(diffusers, rollout, TOLERANCE)
+        if not from_diffusers or self.subject.setup.package.host != "verl-omni":
+            return None
+        try:
+            engine = first_call(*self._engine)
+        except Exception:
+            return None  # a pipeline that does not run without its adapter excuses nothing
+        from_engine = unmatched(engine, rollout, TOLERANCE)
+        return unmatched(diffusers, engine, TOLERANCE)[0] if len(from_engine) < len(from_diffusers) else None
+
+    @cached_property
+    def _engine(self) -> tuple[Any, Callable[[Row, Sampling], torch.Tensor]]:
+        engine = self.subject.verl.stock_engine()
+        return engine.pipeline, partial(self.subject.verl.generate_from_text, engine)
+
+    def _run_diffusers(self, row: Row, sampling: Sampling) -> torch.Tensor:
+        from adapterkit.reference_models.twins.stock import stock_arguments
+
+        output = self.pipeline(**stock_arguments(self.pipeline, row, sampling), generator=torch.Generator())
+        pixels: torch.Tensor = (output[0][0].float() * 255).round().to(torch.uint8)
+        return pixels
+
+    def _follow(
+        self, trial: Trial, sample: int, pipeline: Any, run: Callable[[Row, Sampling], torch.Tensor]
+    ) -> Reference:
+        row, latents, first = trial.rows[sample], trial.rollout.latents[sample], trial.first_step(sample)
+        try:
+            return follow(pipeline, lambda: run(row, trial.sampling), trial.sigmas, first, latents)
+        except LayoutError as error:
+            raise Violation(
+                "the rollout denoises a latent of another size than the stock pipeline",
+                str(error),
+                self.subject.rollout_code,
+            ) from None
+        except (ValueError, RuntimeError) as error:
+            if trial.case == Case():
+                raise
+            raise NotApplicable(f"the stock pipeline cannot run this case: {error}") from error

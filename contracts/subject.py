@@ -1,0 +1,84 @@
+"""The package under test, with everything that contracts share about it. Nothing loads before it is asked for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+
+from adapterkit import hosts
+from adapterkit.contracts import cases
+from adapterkit.contracts.cases import Case
+from adapterkit.contracts.definition import NotApplicable
+from adapterkit.contracts.stock import Stock
+from adapterkit.contracts.trial import Trial
+from adapterkit.hosts.policy import NotDiffusion, Policy, Setup
+
+if TYPE_CHECKING:
+    from adapterkit.hosts.verl_omni.policy import VerlOmniPolicy
+
+
+class Subject:
+    def __init__(
+        self,
+        setup: Setup,
+        seed: int = 0,
+        examples: int = cases.DEFAULT_EXAMPLES,
+        case: str | None = None,
+        data: Path | None = None,
+    ) -> None:
+        self.setup, self.seed, self.examples, self.data = setup, seed, examples, data
+        self.only_case = None if case is None else Case.parse(case)
+        self.description: str | None = None
+        self.keys: set[tuple[str, str]] = set()
+        self.stock = Stock(self)
+        self.shrunk = 0
+        self._trials: dict[Case, Trial] = {}
+        # TF32 convolutions would round a GPU's fp32 comparisons to three digits.
+        torch.backends.cudnn.allow_tf32 = False
+
+    @cached_property
+    def policy(self) -> Policy:
+        """In fp32 and with its own weights. A contract that changes weights opens another."""
+        return self.open_policy()
+
+    @cached_property
+    def bf16_policy(self) -> Policy:
+        return self.open_policy(precision="bf16")
+
+    def open_policy(self, **changes: Any) -> Policy:
+        try:
+            policy = hosts.open_policy(dataclasses.replace(self.setup, **changes))
+        except NotDiffusion as error:
+            raise NotApplicable(str(error)) from None
+        self.description = f"host {policy.host} | {policy.model.description}"
+        return policy
+
+    @property
+    def verl(self) -> VerlOmniPolicy:
+        """The policy, for contracts that hold on VeRL-Omni alone."""
+        return cast("VerlOmniPolicy", self.policy)
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        return [*cases.COVERING, *cases.drawn(self.seed, self.examples)]
+
+    def trial(self, case: Case) -> Trial:
+        if case not in self._trials:
+            self._trials[case] = Trial(self, case, self.policy)
+        return self._trials[case]
+
+    def needs_images(self) -> None:
+        if not self.policy.model.recipe.max_images:
+            raise NotApplicable("the model takes no condition image")
+
+    @property
+    def rollout_code(self) -> type | None:
+        return getattr(self.policy, "rollout_adapter", None)
+
+    def training_code(self, hook: str) -> Callable[..., object] | None:
+        return getattr(getattr(self.policy, "training_adapter", None), hook, None)

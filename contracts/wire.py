@@ -1,0 +1,245 @@
+"""What travels from the dataset to the rollout, and from the rollout to training."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from adapterkit.calls import compare, evaluations, record_calls, unmatched
+from adapterkit.contracts.cases import GUIDED, Case
+from adapterkit.contracts.definition import NotApplicable, Violation, contract
+from adapterkit.contracts.package import VERL_OMNI
+from adapterkit.contracts.properties import for_cases
+from adapterkit.contracts.trial import TOLERANCE, Trial
+
+if TYPE_CHECKING:
+    from adapterkit.contracts.subject import Subject
+
+RESERVED = {
+    "image_latents": "the FLOPs counter takes it for the denoised latent: return `condition_image_latents`",
+    "latents_clean": "the FLOPs counter takes it for the denoised latent",
+    "sp_size": "the training engine sets it, and the rollout cannot know it",
+}
+LAYOUTS: dict[str, Callable[[list[Any]], dict[str, Any]]] = {
+    "images": lambda images: {"images": images},
+    "image": lambda images: {"image": images[0]},
+    "multi_modal_data.image": lambda images: {"multi_modal_data": {"image": images[0]}},
+    "extra_args.multi_modal_data.image": lambda images: {"extra_args": {"multi_modal_data": {"image": images}}},
+    "additional_information.condition_images": lambda images: {"additional_information": {"condition_images": images}},
+}
+
+
+def arguments_of(trial: Trial, sample: int = 0) -> dict[str, Any]:
+    """What the agent loop sends to the server for one of the trial's rows."""
+    policy = trial.subject.verl
+    return policy.agent.request(trial.rows[sample], policy.sampling_params(trial.sampling, trial.case.seeds[sample]))
+
+
+@contract(
+    "condition-delivery",
+    remedy="For a checkpoint with a processor, write processor/config.json in prepare_processor_files. For one without, "
+    "register an agent loop that sends the dataset's images.",
+    after=("loads",),
+    hosts=VERL_OMNI,
+)
+@for_cases(Case())
+def condition_delivery(trial: Trial) -> None:
+    """The agent loop delivers a row's condition image to the rollout.
+
+    The stock loop finds images only through `<checkpoint>/processor`. Tests that build requests by hand miss that.
+    """
+    trial.subject.needs_images()
+    sent = arguments_of(trial).get("image_data") or []
+    if len(sent) != len(trial.rows[0].images):
+        raise Violation(f"the agent loop sends {len(sent)} images for a row that has {len(trial.rows[0].images)}")
+
+
+@contract(
+    "rollout-output",
+    remedy="Return rollout_output(...) or with_rollout_data(...), give every field a batch axis, and wrap the "
+    "post-process function with wrap_rollout_postprocessor.",
+    after=("loads", "condition-delivery"),
+)
+@for_cases()
+def rollout_output(trial: Trial) -> None:
+    """The rollout runs, and its output reaches training through the installed engine.
+
+    The engine post-processes the output, the server keeps only some of its fields, and the agent loop pads and joins
+    them. `custom_output`, and any metadata outside the `prompt_embeddings` and `rl` groups, is lost on the way.
+    """
+    rollout = trial.rollout
+    if not trial.rollout_evaluations:
+        raise Violation("the rollout never calls its transformer", where=trial.subject.rollout_code)
+    if rollout.log_probs is None:
+        raise Violation("the rollout returns no log-probabilities although they were asked for")
+
+
+@contract(
+    "reserved-keys",
+    remedy="Rename the field on both sides, or leave it out.",
+    after=("rollout-output",),
+    hosts=VERL_OMNI,
+)
+@for_cases(Case())
+def reserved_keys(trial: Trial) -> None:
+    """The rollout returns neither `image_latents` nor `sp_size`.
+
+    Other parts of the trainer own those names, and read or overwrite them without a word.
+    """
+    for key in RESERVED.keys() & trial.rollout.payload.fields.keys():
+        raise Violation(f"the rollout returns `{key}`", RESERVED[key], trial.subject.rollout_code)
+
+
+@contract(
+    "batch-axis",
+    remedy="Return the field as `value[None]` or `[value]`, and take that axis off again in training.",
+    after=("rollout-output",),
+    hosts=VERL_OMNI,
+)
+@for_cases(GUIDED)
+def batch_axis(trial: Trial) -> None:
+    """Every field that training reads has a leading batch axis.
+
+    The server keeps element 0 of each tensor, list and tuple, so it cuts any other field short without a word.
+    """
+    from adapterkit.hosts.verl_omni import server
+
+    [output] = trial.subject.verl.engine.generate([server.engine_request(arguments_of(trial))])
+    fields = {**server.returned_fields(output), "trajectory_log_probs": output.trajectory_log_probs}
+    for key, value in fields.items():
+        is_cut = (isinstance(value, list | tuple) or getattr(value, "ndim", 0)) and len(value) > 1
+        if is_cut and (key == "trajectory_log_probs" or _training_reads(trial, key)):
+            shape = tuple(getattr(value, "shape", (len(value),)))
+            raise Violation(f"the server cuts `{key}` to its first element", f"one sample's has shape {shape}")
+
+
+def replay_without(trial: Trial, *keys: str) -> torch.Tensor:
+    payload = trial.rollout.payload
+    remaining = type(payload)({key: value for key, value in payload.fields.items() if key not in keys})
+    with torch.no_grad():
+        return trial.policy.replay(dataclasses.replace(trial.rollout, payload=remaining), 0).mean
+
+
+def _training_reads(trial: Trial, key: str) -> bool:
+    try:
+        return compare(key, replay_without(trial), replay_without(trial, key), 0) is not None
+    except Exception:
+        return True
+
+
+@contract(
+    "request-layouts",
+    remedy="Read the images with ImageGenerationRequest.from_request_payload.",
+    after=("rollout-output",),
+    hosts=VERL_OMNI,
+)
+@for_cases(Case())
+def request_layouts(trial: Trial) -> None:
+    """The rollout finds the condition image in every request layout that VeRL-Omni's parser accepts.
+
+    Where the image sits in a request depends on the server's and the engine's version.
+    """
+    trial.subject.needs_images()
+    for name in LAYOUTS:
+        # An adapter may tidy the request before the engine's pre-processing or after it.
+        problem = _layout_problem(trial, name, moved_first=False)
+        if problem and _layout_problem(trial, name, moved_first=True):
+            raise Violation(f"an image sent as `{name}` is not used", problem, trial.subject.rollout_code)
+
+
+def _layout_problem(trial: Trial, layout: str, moved_first: bool) -> str | None:
+    from adapterkit.hosts.verl_omni import server
+
+    def moved(request: Any) -> Any:
+        kept = {key: value for key, value in request.prompt.items() if key not in ("multi_modal_data", "extra_args")}
+        for key, value in LAYOUTS[layout](list(trial.rows[0].images)).items():
+            kept[key] = {**kept.get(key, {}), **value} if isinstance(value, dict) else value
+        request.prompt = kept
+        return request
+
+    engine, request = trial.subject.verl.engine, server.engine_request(arguments_of(trial))
+    expected = trial.rollout_evaluations
+    try:
+        with record_calls(trial.policy.rollout_module) as calls:
+            engine.execute([engine.prepare(moved(request)) if moved_first else moved(engine.prepare(request))])
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    differences = unmatched(expected, evaluations(calls)[:1], TOLERANCE) if calls else ["the transformer never ran"]
+    return str(differences[0]) if differences else None
+
+
+@contract(
+    "token-ids",
+    remedy="Run the text encoder on the ids of the request; never decode them.",
+    after=("rollout-output",),
+    hosts=VERL_OMNI,
+)
+@for_cases(Case(prompt_words=(6,)))
+def token_ids(trial: Trial) -> None:
+    """The text encoders receive the token ids that were sent.
+
+    Decoding ids and tokenising the text again gives other ids for some prompts, so the policy sees another prompt.
+    """
+    policy, sent = trial.subject.verl, arguments_of(trial)
+    other_row = dataclasses.replace(trial.rows[0], prompt="Zebra " + trial.rows[0].prompt)
+    other = policy.agent.request(other_row, sent["sampling_params"])
+    altered, marks = copy.deepcopy(sent), []
+    for (tokenizer, ids), (_, other_ids) in zip(_id_lists(policy, altered), _id_lists(policy, other), strict=True):
+        at = 1 + next((i for i, (a, b) in enumerate(zip(ids, other_ids, strict=False)) if a != b), len(ids))
+        before = ids[at - 1 : at + 2]
+        if len(before) == 3 and (stray := _stray_token(tokenizer, before)) is not None:
+            ids[at] = stray
+            marks.append((before, ids[at - 1 : at + 2]))
+    if not marks:
+        raise NotApplicable("every token of this checkpoint survives decoding and tokenising again")
+    plain, strayed = _encoder_inputs(trial.subject, sent), _encoder_inputs(trial.subject, altered)
+    for before, after in marks:
+        if _occurs(before, plain) and not _occurs(after, strayed):
+            evidence = f"the request holds {after}, which no encoder received"
+            raise Violation(
+                "the rollout decodes the ids and tokenises them again", evidence, trial.subject.rollout_code
+            )
+
+
+def _id_lists(policy: Any, arguments: dict[str, Any]) -> Iterator[tuple[Any, list[int]]]:
+    config = policy.agent.model_config
+    yield config.tokenizer, arguments["prompt_ids"]
+    for name, ids in (arguments.get("extra_prompt_ids") or {}).items():
+        yield config.extra_tokenizer_map.get(name, {"tokenizer": config.tokenizer})["tokenizer"], ids
+
+
+def _stray_token(tokenizer: Any, context: list[int]) -> int | None:
+    """A token that, between its neighbours, does not come back from decoding and tokenising again."""
+    for token in sorted(set(range(min(len(tokenizer), 2000))) - set(tokenizer.all_special_ids)):
+        ids = [context[0], token, context[2]]
+        again = tokenizer(tokenizer.decode(ids), add_special_tokens=False)["input_ids"]
+        if token not in again:
+            return token
+    return None
+
+
+def _encoder_inputs(subject: Subject, arguments: dict[str, Any]) -> list[list[int]]:
+    from adapterkit.hosts.verl_omni import server
+
+    seen: list[list[int]] = []
+    engine = subject.verl.engine
+    tables = [module for module in engine.pipeline.modules() if "Embedding" in type(module).__name__]
+    handles = [
+        table.register_forward_pre_hook(lambda _, args: seen.extend(ids.flatten().tolist() for ids in args[:1]))
+        for table in tables
+        if hasattr(table, "num_embeddings")
+    ]
+    try:
+        engine.execute([engine.prepare(server.engine_request(arguments))])
+    finally:
+        for handle in handles:
+            handle.remove()
+    return seen
+
+
+def _occurs(part: list[int], sequences: list[list[int]]) -> bool:
+    return any(ids[i : i + len(part)] == part for ids in sequences for i in range(len(ids)))
