@@ -26,7 +26,7 @@ def _has_cuda_kernels() -> bool:
 
 
 def vllm_platform() -> str | None:
-    return portable_device and "vllm.platforms.interface.UnspecifiedPlatform"
+    return portable_device and "adapterkit.hosts.vllm.base_platform.PortableBasePlatform"
 
 
 def omni_platform() -> str | None:
