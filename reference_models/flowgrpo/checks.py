@@ -1,0 +1,121 @@
+"""What makes a run a smoke test. Each check raises `TrainingFailed` with the cause."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import torch
+
+from adapterkit.calls import Evaluation, closest, evaluations, record_calls, unmatched
+from adapterkit.hosts.policy import Policy, Rollout
+from adapterkit.records import Row, Sampling
+from adapterkit.reference_models.flowgrpo.failures import TrainingFailed
+from adapterkit.reference_models.flowgrpo.lora import Lora
+
+# bf16 holds 8 bits, and the two sides may round a value once or twice more or less often.
+INPUT_TOLERANCE = {"fp32": 1e-5, "bf16": 2e-2}
+PROBE_STRENGTH = 0.5
+"""How large the probing LoRA's output is, beside a layer's input."""
+UPDATE_TOLERANCE = {"fp32": 0.01, "bf16": 0.25}
+"""The share of the probing LoRA's effect on which the two sides may disagree."""
+NEXT = "`adapterkit verify` can say more"
+
+
+def check_inputs(policy: Policy, first: Row, second: Row, sampling: Sampling) -> None:
+    """Replay must give the transformer what the rollout gave it. The ratio alone hardly feels a lost condition."""
+    fit_one_batch = [image.size for image in first.images] == [image.size for image in second.images]
+    with record_calls(policy.rollout_module) as sampled:
+        rollout = policy.roll_out([first, second if fit_one_batch else first], [0, 1], sampling)
+    check_rollout(rollout)
+    with record_calls(policy.module) as replayed, torch.no_grad():
+        for column in range(rollout.timesteps.shape[1]):
+            policy.replay(rollout, column)
+    if not replayed:
+        raise TrainingFailed("replay never calls the transformer that training updates")
+    tolerance = INPUT_TOLERANCE[policy.setup.precision]
+    if differences := unmatched(evaluations(sampled), evaluations(replayed), tolerance):
+        listed = "".join(f"\n  {difference}" for difference in differences)
+        raise TrainingFailed(f"replay gives the transformer other inputs than the rollout did ({NEXT}):{listed}")
+
+
+def check_rollout(rollout: Rollout) -> None:
+    if rollout.log_probs is None:
+        raise TrainingFailed("the rollout returned no log-probabilities, though it was asked for them")
+    for name, values in (("latents", rollout.latents), ("log-probabilities", rollout.log_probs)):
+        if not values.isfinite().all():
+            raise TrainingFailed(f"the rollout's {name} are not finite")
+
+
+def check_sync(policy: Policy, lora: Lora, row: Row, sampling: Sampling) -> None:
+    """Each LoRA target must move the rollout, and all together must move both sides alike.
+
+    A real update is too small to tell from rounding, so a large one goes down the same route.
+    """
+    sampling = dataclasses.replace(sampling, num_inference_steps=2)
+    original = lora.weights()
+    probe = _probe(original, lora.layers[0].scaling["default"])
+
+    def sample_with(weights: Mapping[str, torch.Tensor]) -> tuple[Rollout, list[Evaluation]]:
+        lora.set_weights({**original, **weights})
+        policy.sync()
+        with record_calls(policy.rollout_module) as calls:
+            return policy.roll_out([row], [0], sampling), evaluations(calls)
+
+    def felt_by_replay(rollout: Rollout, sampled: list[Evaluation]) -> torch.Tensor:
+        with record_calls(policy.module) as calls, torch.no_grad():
+            policy.replay(rollout, 0)
+        return closest(sampled[0], evaluations(calls), INPUT_TOLERANCE[policy.setup.precision]).output.float()
+
+    plain, before = sample_with({})
+    missed = []
+    for target in policy.model.recipe.lora_targets:
+        part = {name: weight for name, weight in probe.items() if f".{target}.lora_" in f".{name}"}
+        if part and torch.equal(sample_with(part)[1][0].output, before[0].output):
+            missed.append((target, part))
+    probed, after = sample_with(probe)
+    effect = (after[0].output.float() - before[0].output.float()).norm()
+    gap = (felt_by_replay(probed, after) - after[0].output.float()).norm()
+    lora.set_weights(original)
+    base = felt_by_replay(plain, before)
+    lost = []
+    for target, part in missed:  # A layer whose output the model throws away moves neither side.
+        lora.set_weights({**original, **part})
+        if not torch.equal(felt_by_replay(plain, before), base):
+            lost.append(target)
+    lora.set_weights(original)
+    policy.sync()
+    if lost:
+        raise TrainingFailed(
+            f"the rollout did not take the update: a LoRA on {', '.join(lost)} changes training but not the rollout. "
+            "The engine drops a name that matches none of its layers; see map_lora_update_to_engine"
+        )
+    rounding = (base - before[0].output.float()).norm()
+    if not gap <= UPDATE_TOLERANCE[policy.setup.precision] * effect + 2 * rounding:
+        raise TrainingFailed(
+            f"the rollout did not take the update as training did: a LoRA moves its output by {effect:.3g}, and leaves "
+            f"it {gap:.3g} from training's. Some layers miss it, or take it at another scale ({NEXT})"
+        )
+
+
+def _probe(weights: Mapping[str, torch.Tensor], scale: float) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    gain = math.sqrt(PROBE_STRENGTH / scale)
+    return {
+        name: torch.randn(weight.shape, generator=generator) * gain / math.sqrt(weight[0].numel())
+        for name, weight in weights.items()
+    }
+
+
+def check_step(metrics: Mapping[str, float], max_ratio_error: float, must_learn: bool) -> None:
+    """Later in a run, rewards may tie and gradients vanish with nothing wrong. At its start, it `must_learn`."""
+    if broken := [f"{name} is {value}" for name, value in metrics.items() if not math.isfinite(value)]:
+        raise TrainingFailed(f"replay is not finite: {', '.join(broken)}")
+    if metrics["ratio_max_error"] > max_ratio_error:
+        raise TrainingFailed(
+            f"the importance ratio is off by {metrics['ratio_max_error']:.2g} before the update (limit "
+            f"{max_ratio_error:g}): replay does not score the policy that drew the samples ({NEXT})"
+        )
+    if must_learn and not metrics["reward_std"]:
+        raise TrainingFailed("no gradient flows: the reward is the same for every sample of a group")
+    if must_learn and not metrics["grad_norm"]:
+        raise TrainingFailed("no gradient flows from the log-probabilities to the LoRA: look for detach or no_grad")

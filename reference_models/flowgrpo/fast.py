@@ -1,0 +1,118 @@
+"""The fast path. The package's adapters still run the loop, the CFG rule and the scheduler on both sides.
+
+The rollout calls the training transformer in place of the engine's copy, on batches shaped as in replay. So there is
+one set of weights, nothing to sync, and one set of kernels, which keeps the ratio at 1 in bf16.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection
+from functools import wraps
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from adapterkit.calls import IGNORED_ARGUMENTS, Call, compare, record_calls
+from adapterkit.hosts.policy import Policy, Rollout
+from adapterkit.records import Row
+from adapterkit.reference_models.flowgrpo.blocks import compile_blocks
+from adapterkit.reference_models.flowgrpo.lora import Lora
+from adapterkit.reference_models.flowgrpo.merged import merge
+from adapterkit.reference_models.flowgrpo.offload import frozen_weights, release
+from adapterkit.reference_models.flowgrpo.settings import Settings
+
+SAME_SAMPLES = {"fp32": 1e-3, "bf16": 0.25}
+"""Samples from another seed differ by about 1."""
+
+Forward = Callable[..., Any]
+
+
+def speed_up(
+    policy: Policy, lora: Lora, row: Row, settings: Settings, sharded: bool, say: Callable[[str], None]
+) -> bool:
+    """Make each change under which the package draws the same samples. Return whether the weights are now shared."""
+    engine_copy, module = policy.rollout_module, policy.module
+    sampling = dataclasses.replace(settings.sampling, num_inference_steps=min(4, settings.num_inference_steps))
+    with record_calls(engine_copy) as sampled:
+        expected = policy.roll_out([row, row], [0, 1], sampling)
+
+    def keeps_the_samples(owner: object, name: str, value: object, otherwise: str) -> bool:
+        previous = getattr(owner, name)
+        setattr(owner, name, value)
+        try:
+            actual = policy.roll_out([row, row], [0, 1], sampling)
+            fault: object = compare("latents", expected.latents, actual.latents, SAME_SAMPLES[settings.precision])
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            fault = repr(error)
+        if fault:
+            setattr(owner, name, previous)
+            say(f"{otherwise}, since the rollout fails the faster way ({fault!s:.200})")
+        return not fault
+
+    shared = engine_copy is module
+    if not shared:
+        doubled = _doubled_by_replay(policy, expected, sampled[0])
+        # With gradients on, compiled code is training's own, and rounds as that does.
+        forward = _calling(module, with_gradients=settings.compile and not sharded)
+        alone, paired = (_like(engine_copy.forward, each) for each in (forward, _in_pairs(forward, doubled)))
+        if shared := keeps_the_samples(engine_copy, "forward", alone, "The engine keeps its own weights"):
+            release(frozen_weights(engine_copy), policy.setup.device)
+        if shared and doubled:
+            keeps_the_samples(engine_copy, "forward", paired, "Each CFG branch stays a call of its own")
+    keeps_the_samples(policy, "groups_requests", True, "Each sample stays a request of its own")
+    if shared and not sharded:  # The merged copies would not be sharded.
+        merge(lora)
+    if settings.compile:
+        compile_blocks(module.train())
+    return shared
+
+
+def _doubled_by_replay(policy: Policy, rollout: Rollout, sampled: Call) -> set[str]:
+    """The arguments in which replay passes both CFG branches at once, where the rollout passed one."""
+    with record_calls(policy.module) as replayed, torch.no_grad():
+        policy.replay(rollout, 0, samples=[0])
+
+    def rows(value: object) -> int | None:
+        return len(value) if isinstance(value, torch.Tensor) and value.ndim else None
+
+    given = replayed[0].arguments.items()
+    return {name for name, value in given if rows(value) == 2 and rows(sampled.arguments.get(name)) == 1}
+
+
+def _calling(module: torch.nn.Module, with_gradients: bool) -> Forward:
+    def forward(**arguments: Any) -> Any:
+        with torch.set_grad_enabled(with_gradients):
+            return tree_map_only(torch.Tensor, torch.detach, module(**arguments, return_dict=False))
+
+    return forward
+
+
+def _like(original: Forward, forward: Forward) -> Forward:
+    """`forward` with the signature of the engine's `original`."""
+    names = inspect.signature(original).parameters
+
+    @wraps(original)
+    def by_name(*args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(names, args, strict=False)), **kwargs}.items()
+        return forward(**{name: value for name, value in given if name not in IGNORED_ARGUMENTS and value is not None})
+
+    return by_name
+
+
+def _in_pairs(forward: Forward, doubled: Collection[str]) -> Forward:
+    """Run every two calls as one batch. The first returns an empty tensor, which the second fills."""
+    waiting: list[tuple[dict[str, Any], torch.Tensor]] = []
+
+    def paired(**arguments: Any) -> tuple[torch.Tensor]:
+        if not waiting:
+            waiting.append((arguments, next(arguments[name] for name in doubled).new_empty(0)))
+            return (waiting[0][1],)
+        first, promised = waiting.pop()
+        both = {name: torch.cat([first[name], arguments[name]]) for name in doubled}
+        promised.data, second = forward(**{**arguments, **both})[0].chunk(2)
+        return (second,)
+
+    return paired

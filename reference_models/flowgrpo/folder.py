@@ -1,0 +1,130 @@
+"""A run's folder. Whenever the process dies, what lies there is whole and can be resumed."""
+
+import fcntl
+import itertools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from adapterkit.errors import CannotRun
+
+FORMAT_VERSION = 1
+RUNS = Path("runs")
+SETTINGS = "settings.json"
+METRICS = "metrics.jsonl"
+CHECKPOINT = "checkpoint.safetensors"
+PARTIAL = ".partial"
+
+
+class RunFolder:
+    """Only the leading rank `writes`; on the others, writing does nothing.
+
+    Without a `path` it is the first of runs/1, runs/2, ... that is free or, to `resume`, the one before that.
+    """
+
+    def __init__(self, path: Path | None, resume: bool, writes: bool) -> None:
+        self.path = path or RUNS / str(_free_number() - resume)
+        if path is None and not self.path.exists() and resume:
+            raise CannotRun(f"there is no run in {RUNS}/ to resume: name its folder with --out")
+        self.is_numbered = path is None and not resume
+        self.resume = resume
+        self.writes = writes
+        self.history: list[dict[str, float]] = []
+        """The metrics of each step so far."""
+
+    def saved_settings(self) -> dict[str, Any] | None:
+        """The settings of the run that is here, if any. Refuses a folder that must not be written to."""
+        with self._reading(""):
+            if not self.path.exists() or not {entry.name for entry in self.path.iterdir()} - {PARTIAL}:
+                return None
+        if not self.resume:
+            raise CannotRun(f"{self.path} is not empty: pass --resume to continue a run there, or choose another --out")
+        with self._reading(SETTINGS) as file:
+            saved = json.loads(file.read_bytes())
+            self._require_known_format(saved["format_version"])
+            return dict(saved["settings"])
+
+    def load(self) -> dict[str, torch.Tensor] | None:
+        """The last checkpoint's tensors. `history` is set to the steps that led to it."""
+        if not self.resume or not (self.path / CHECKPOINT).exists():
+            return None
+        with self._reading(CHECKPOINT) as file:
+            with safetensors.safe_open(file, "pt") as checkpoint:
+                header = json.loads(checkpoint.metadata()["adapterkit"])
+            self._require_known_format(header["format_version"])
+            self.history = header["history"]
+            return safetensors.torch.load(file.read_bytes())
+
+    def begin(self, settings: Mapping[str, Any]) -> None:
+        """Claim the folder until the process ends, and drop the metrics of steps after the checkpoint."""
+        if not self.writes:
+            return
+        with self._writing():
+            if self.is_numbered:  # Another run may have started while this one was loading.
+                self.path = RUNS / str(_free_number())
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                fcntl.flock(os.open(self.path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CannotRun(f"another run is writing to {self.path}") from None
+        self.saved_settings()
+        self.write(SETTINGS, json.dumps({"format_version": FORMAT_VERSION, "settings": settings}, indent=2).encode())
+        self.write(METRICS, "".join(json.dumps(line) + "\n" for line in self.history).encode())
+
+    def log(self, metrics: dict[str, float]) -> None:
+        self.history.append(metrics)
+        if self.writes:
+            with self._writing(), (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(metrics) + "\n")
+
+    def save(self, state: dict[str, torch.Tensor]) -> None:
+        header = json.dumps({"format_version": FORMAT_VERSION, "history": self.history})
+        self.write(CHECKPOINT, safetensors.torch.save(state, {"adapterkit": header}))
+
+    def write(self, name: str, content: bytes) -> None:
+        """Replace a file in one move."""
+        if not self.writes:
+            return
+        partial = self.path / PARTIAL
+        with self._writing():
+            try:
+                with partial.open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(self.path / name)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def how_to_resume(self) -> str:
+        if not (self.path / CHECKPOINT).exists():
+            return "No checkpoint had been written yet."
+        return f"The last checkpoint in {self.path} is whole: run the command again with --resume."
+
+    def _require_known_format(self, version: object) -> None:
+        if version != FORMAT_VERSION:
+            raise CannotRun(f"{self.path} has format version {version}, and this adapterkit reads {FORMAT_VERSION}")
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        try:
+            yield self.path / name
+        except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+            raise CannotRun(f"cannot read {self.path / name} as part of a run: {error}") from error
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CannotRun(f"cannot write to {self.path}: {error.strerror}. {self.how_to_resume()}") from error
+
+
+def _free_number() -> int:
+    return next(number for number in itertools.count(1) if not (RUNS / str(number)).exists())
