@@ -1,5 +1,6 @@
 """`[tool.adapterkit]` in the user's pyproject.toml."""
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -56,8 +57,10 @@ def find_settings(folder: Path) -> Settings:
 
 def locate_model(model: str, base: Path) -> str:
     """A checkpoint folder as an absolute path, or a Hub id as it is."""
-    folder = base / Path(model).expanduser()
-    return str(folder.resolve()) if model.startswith((".", "~", "/")) or folder.exists() else model
+    if not model:
+        raise CannotRun("an empty `model` names no checkpoint")
+    folder = base / os.path.expanduser(model)
+    return os.path.abspath(folder) if model.startswith((".", "~", "/")) or os.path.exists(folder) else model
 
 
 def _read_table(file: Path) -> object:

@@ -19,9 +19,9 @@ def run(paths: Sequence[Path], options: Options, format: str, output: Path | Non
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
     with Destination(format, output) as destination:
         if watching:
-            from adapterkit.verify.watch import watch
+            from adapterkit.verify.watch import Watch
 
-            watch(paths, options, destination)
+            Watch(paths, options, destination).run()
         report = verify(paths, options)
         destination.deliver(report)
     return report.exit_code

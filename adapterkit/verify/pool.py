@@ -30,8 +30,8 @@ class _Seat:
     last_seen: Place | None = None
 
 
-def run(progresses: Sequence[Progress], options: Options) -> Generator[Progress | None, None, None]:
-    """Yield a package's progress each time it moves, and None as a heartbeat. Closing this ends every worker."""
+def run(progresses: Sequence[Progress], options: Options) -> Generator[list[Progress], None, None]:
+    """Yield the packages that have moved on, many times a second. Closing this ends every worker."""
     seats: list[_Seat] = []
     hangs: dict[tuple[Progress, Place], str] = {}
     try:
@@ -43,11 +43,12 @@ def run(progresses: Sequence[Progress], options: Options) -> Generator[Progress 
             if not seats:
                 return
             wait([end for seat in seats for end in (seat.worker.connection, seat.worker.output)], _TICK_SECONDS)
+            moved = []
             for seat in list(seats):
                 if outcome := seat.worker.poll() or _stop_if_hung(seat, hangs, options.timeout):
                     _advance(seat, outcome, seats)
-                    yield seat.progress
-            yield None
+                    moved.append(seat.progress)
+            yield moved
     finally:
         with uninterrupted():
             for seat in seats:
@@ -73,7 +74,7 @@ def _neediest(progresses: Sequence[Progress], seats: Sequence[_Seat]) -> Progres
 def _advance(seat: _Seat, outcome: Outcome, seats: list[_Seat]) -> None:
     worker, progress = seat.worker, seat.progress
     progress.record(worker.contract, outcome)
-    if not worker.alive:
+    if outcome.kind in ("failed", "blocked") and not worker.alive:
         progress.block_after(worker.contract)
     elif following := progress.take(worker):
         seat.probes, seat.last_seen = 0, None

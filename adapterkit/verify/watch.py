@@ -2,19 +2,13 @@
 
 import os
 import sys
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from itertools import takewhile
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
-from queue import SimpleQueue
 from typing import NoReturn
 
-import watchfiles
-
 from adapterkit.errors import CannotRun
-from adapterkit.project.discovery import is_searched
 from adapterkit.verify import pool
 from adapterkit.verify.destination import Destination, complain
 from adapterkit.verify.options import Options
@@ -23,100 +17,66 @@ from adapterkit.verify.progress import Progress
 from adapterkit.verify.reports import text
 from adapterkit.verify.results import PackageReport
 from adapterkit.verify.runner import conclude, preload
+from adapterkit.verify.saves import Saves
 from adapterkit.verify.verdicts import judge
 
-_SUFFIXES = {".py", ".toml", ".json", ".jinja", ".yaml", ".yml", ".sh", ".parquet", ".safetensors"}
 
-Saves = SimpleQueue[set[Path]]
-Failures = set[tuple[str, str]]
-"""Package names with contract ids."""
+class Watch:
+    def __init__(self, paths: Sequence[Path], options: Options, destination: Destination) -> None:
+        self.paths, self.options, self.destination = paths, options, destination
+        self.saves = Saves(paths, options.data)
+        self.failing: set[tuple[str, str]] = set()
+        """Each package's name, with each contract that has failed and not passed since."""
+        self.shown: set[tuple[str, str]] = set()
 
-
-def watch(paths: Sequence[Path], options: Options, destination: Destination) -> NoReturn:
-    jobs = plan(paths, options)
-    failures: Failures = set()
-    with _saves(_folders(paths, jobs), destination.file) as saves:
-        preload([Progress(job) for job in jobs], options)
+    def run(self) -> NoReturn:
+        self._check(plan(self.paths, self.options))
         while True:
+            saved = self.saves.wait()
+            self.destination.say("")
+            if not saved.isdisjoint(_loaded_files()):
+                self._start_afresh()
             try:
-                _check(plan(paths, options), options, destination, failures, saves)
+                self._check(plan(self.paths, self.options))
             except CannotRun as error:
                 complain(str(error))
-            saved = saves.get()
-            while not saves.empty():
-                saved |= saves.get()
-            destination.say("")
-            if not saved.isdisjoint(_loaded_files()):
-                destination.say("A module that stays loaded has changed: starting afresh.")
-                destination.release()
-                os.execv(sys.executable, [sys.executable, "-m", "adapterkit", *sys.argv[1:]])
 
+    def _check(self, jobs: Sequence[Job]) -> None:
+        """One pass, last failures first. A save ends it, since the rest would judge old code."""
+        self.saves.follow([job.package for job in jobs])
+        self.shown.clear()
+        progresses = [Progress(job, first={id for name, id in self.failing if name == job.name}) for job in jobs]
+        preload(progresses, self.options)
+        started = time.monotonic()
+        queue = sorted(progresses, key=lambda each: all(name != each.job.name for name, _ in self.failing))
+        with closing(pool.run(queue, self.options)) as steps:
+            for moved in steps:
+                if self.saves.pending():
+                    return
+                for progress in moved:
+                    self._show_failures(judge(progress, progresses, self.options))
 
-def _check(jobs: Sequence[Job], options: Options, destination: Destination, failures: Failures, saves: Saves) -> None:
-    """One pass, last failures first. A save ends it, since the rest would judge old code."""
-    started = time.monotonic()
-    progresses = [Progress(job, first={id for name, id in failures if name == job.name}) for job in jobs]
-    preload(progresses, options)
-    shown: Failures = set()
+        report = conclude(progresses, self.options, started)
+        for package in report.packages:
+            self._show_failures(package)
+        self.failing -= {(result.package, result.id) for result in report.results if result.status == "passed"}
+        self.destination.save(report)
+        self.destination.say(text.overview(report))
+        complain(*report.errors)
+        self.destination.say("Watching for changes. Ctrl-C stops.")
 
-    def show(package: PackageReport) -> None:
+    def _show_failures(self, package: PackageReport) -> None:
+        header = text.header(package, self.options.device, self.options.seed)
         for result in package.results:
-            if result.status == "failed" and (package.name, result.id) not in shown:
-                shown.add((package.name, result.id))
-                failures.add((package.name, result.id))
-                destination.say(
-                    f"{text.header(package, options.device, options.seed)}\n\n{text.failure(result, package)}\n"
-                )
+            if result.status == "failed" and (package.name, result.id) not in self.shown:
+                self.shown.add((package.name, result.id))
+                self.destination.say(f"{header}\n\n{text.failure(result, package)}\n")
+        self.failing |= self.shown
 
-    failing = {name for name, _ in failures}
-    with closing(pool.run(sorted(progresses, key=lambda each: each.job.name not in failing), options)) as steps:
-        for progress in steps:
-            if not saves.empty():
-                return
-            if progress:
-                show(judge(progress, progresses, options))
-
-    report = conclude(progresses, options, started)
-    for package in report.packages:
-        show(package)
-    failures.intersection_update((result.package, result.id) for result in report.results if result.status == "failed")
-    destination.save(report)
-    destination.say(text.overview(report))
-    complain(*report.errors)
-    destination.say("Watching for changes. Ctrl-C stops.")
-
-
-def _folders(paths: Sequence[Path], jobs: Sequence[Job]) -> set[Path]:
-    """Everywhere that the user's code comes from."""
-    folders = {path.resolve() for path in paths}
-    for package in (job.package for job in jobs):
-        folders |= {package.path, *filter(is_searched, package.search_path)}
-    return folders
-
-
-@contextmanager
-def _saves(folders: set[Path], report: Path | None) -> Iterator[Saves]:
-    saves: Saves = SimpleQueue()
-    stop = threading.Event()
-    own = report and report.resolve()
-
-    def matters(_: watchfiles.Change, name: str) -> bool:
-        file = Path(name)
-        if file == own or file.name.startswith(".") or not (file.suffix in _SUFFIXES or file.is_dir()):
-            return False
-        return all(map(is_searched, takewhile(lambda folder: folder not in folders, (file, *file.parents))))
-
-    def listen() -> None:
-        for changes in watchfiles.watch(*folders, watch_filter=matters, stop_event=stop, ignore_permission_denied=True):
-            saves.put({Path(name) for _, name in changes})
-
-    listener = threading.Thread(target=listen, daemon=True)
-    listener.start()
-    try:
-        yield saves
-    finally:
-        stop.set()
-        listener.join()
+    def _start_afresh(self) -> NoReturn:
+        self.destination.say("A module that stays loaded has changed, so the libraries load again.")
+        self.destination.release()
+        os.execv(sys.executable, [sys.executable, "-m", "adapterkit", *sys.argv[1:]])
 
 
 def _loaded_files() -> set[Path]:
