@@ -99,13 +99,16 @@ class _Rows(Sequence[Row]):
 def as_row(record: Record, recipe: Recipe) -> Row:
     check_image_count(record, recipe)
     images = tuple(map(decode_image, image_entries(record)))
-    words = {
-        column: chat[-1]["content"].removeprefix(image_labels(recipe, len(images)))
-        for column, chat in chats(record).items()
-    }
+    words = user_words(record, recipe)
     reward = record.get("reward_model")
     truth = reward.get("ground_truth") if isinstance(reward, dict) else None
     return Row(words["prompt"], words.get("negative_prompt"), images, truth, columns=record)
+
+
+def user_words(record: Record, recipe: Recipe) -> dict[str, str]:
+    """By column, what the user wrote: the last message, without its image labels."""
+    labels = image_labels(recipe, len(image_entries(record)))
+    return {column: chat[-1]["content"].removeprefix(labels) for column, chat in chats(record).items()}
 
 
 def image_labels(recipe: Recipe, count: int) -> str:
@@ -143,15 +146,28 @@ def check_image_count(record: Record, recipe: Recipe) -> None:
 
 
 def decode_image(entry: Any) -> Image.Image:
-    """`{"bytes": ...}` or a file's path, as RGB on white."""
+    """As RGB, on white."""
+    with _open_image(entry) as image:
+        if image.mode != "RGBA":
+            return image.convert("RGB")
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def image_size(entry: Any) -> tuple[int, int]:
+    """(width, height), without decoding the pixels."""
+    with _open_image(entry) as image:
+        return image.size
+
+
+@contextmanager
+def _open_image(entry: Any) -> Iterator[Image.Image]:
+    """Read the header of `{"bytes": ...}` or of a file's path. A failure to decode it later is a `BadRow` too."""
     is_inline = isinstance(entry, dict) and isinstance(entry.get("bytes"), bytes)
     if not (is_inline or isinstance(entry, str)):
         raise BadRow(f'an image must be {{"bytes": ...}} or a path, not {entry!r:.80}')
     try:
         with Image.open(io.BytesIO(entry["bytes"]) if is_inline else entry) as image:
-            if image.mode != "RGBA":
-                return image.convert("RGB")
-            return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+            yield image
     except Image.UnidentifiedImageError as error:
         raise BadRow("an image does not decode: it is in no format that Pillow knows") from error
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
