@@ -5,19 +5,23 @@ Depth and width go. Whatever a pipeline computes with stays: channels, patch siz
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
 Config = dict[str, Any]
 
 HEADS = 2
-WIDTH = 32
+# Heads of 24 split evenly into three or four rotary axes. At 16, diffusers and vLLM-Omni split them differently.
+WIDTH = 48
 # Pipelines pad the outputs of their lesser encoders, side by side, to the width of the main one.
-LESSER_WIDTH = 12
+LESSER_WIDTH = 16
 LAYERS = 2
 # So that the first layer, the last and the one before it all differ.
 ENCODER_LAYERS = 3
 CHANNELS = 8
+# For an autoencoder whose code, not its config, says how channels are grouped.
+GROUPED_CHANNELS = 64
 POSITION_GRID = 64
 MOST_STACKED_LAYERS = 4
 # A checkpoint within all of these keeps its sizes.
@@ -45,6 +49,16 @@ ROLES = {
 }
 # These describe the original's weights, or follow from its depth.
 STALE_KEYS = frozenset({"_name_or_path", "quantization_config", "dtype", "torch_dtype", "layer_types", "auto_map"})
+
+
+@dataclass(frozen=True)
+class _Target:
+    width: int
+    layers: int | None
+    """None keeps the depth."""
+    channels: int = CHANNELS
+    features: Mapping[Any, int] = field(default_factory=dict)
+    """The new value of each width that one model shares with another."""
 
 
 def role_of(key: object) -> str:
@@ -90,10 +104,12 @@ def shrink_configs(encoders: Mapping[str, Config], others: Mapping[str, Config])
     )
     shrunk = {}
     for name, config in others.items():
-        shrunk[name] = _shrink(config, WIDTH, LAYERS, {width_of(config): WIDTH} | stacked | paired | single)
+        channels = CHANNELS if {"norm_num_groups", "base_dim"} & config.keys() else GROUPED_CHANNELS
+        features = {width_of(config): WIDTH} | stacked | paired | single
+        shrunk[name] = _shrink(config, _Target(WIDTH, LAYERS, channels, features))
     for name, config in encoders.items():
         keeps_depth = picks_layers and old[name] == widest
-        shrunk[name] = _shrink(config, new[name], None if keeps_depth else ENCODER_LAYERS, {})
+        shrunk[name] = _shrink(config, _Target(new[name], None if keeps_depth else ENCODER_LAYERS))
     return shrunk
 
 
@@ -108,46 +124,47 @@ def _is_small(config: Config, deep: bool = False) -> bool:
     return width_of(config) <= SMALL["width"]
 
 
-def _shrink(config: Config, width: int, layers: int | None, features: Mapping[Any, int]) -> Config:
+def _shrink(config: Config, target: _Target) -> Config:
     shrunk = dict(config)
     for key, value in config.items():
         if isinstance(value, dict):
-            shrunk[key] = _shrink(value, width, LAYERS if key == "vision_config" else layers, features)
+            shrunk[key] = _shrink(value, replace(target, layers=LAYERS) if key == "vision_config" else target)
         elif type(value) is int and value > 0:
-            shrunk[key] = _shrink_number(role_of(key), value, width, layers, features)
+            shrunk[key] = _shrink_number(role_of(key), value, target)
         elif isinstance(value, list | tuple) and value and all(type(item) is int for item in value):
-            shrunk[key] = _shrink_numbers(role_of(key), list(value), width)
+            shrunk[key] = _shrink_numbers(role_of(key), list(value), target)
     return shrunk
 
 
-def _shrink_number(role: str, value: int, width: int, layers: int | None, features: Mapping[Any, int]) -> int:
+def _shrink_number(role: str, value: int, target: _Target) -> int:
     sizes = {
         "heads": HEADS,
-        "head_size": width // HEADS,
-        "feed_forward": 2 * width,
-        "text_width": features.get(value, width),
-        "width": width,
-        "inner_width": width,
-        "blocks_per_stage": 1,
-        "layers": min(value, layers or value),
-        "channels": CHANNELS,
+        "head_size": target.width // HEADS,
+        "feed_forward": 2 * target.width,
+        "text_width": target.features.get(value, target.width),
+        "width": target.width,
+        "inner_width": target.width,
+        # Decoders add one block to this count, and encoders keep those of their middle stage.
+        "blocks_per_stage": 0 if target.channels == CHANNELS else 1,
+        "layers": min(value, target.layers or value),
+        "channels": target.channels,
         "norm_groups": 2,
         "position_grid": min(value, POSITION_GRID),
-        "unknown": features.get(value, value),
+        "unknown": target.features.get(value, value),
     }
     return sizes.get(role, value)
 
 
-def _shrink_numbers(role: str, values: list[int], width: int) -> list[int]:
+def _shrink_numbers(role: str, values: list[int], target: _Target) -> list[int]:
     count = len(values)
-    rotary_pairs = [(width // HEADS // 2 + axis) // count for axis in range(count)]
+    rotary_pairs = [(target.width // HEADS // 2 + axis) // count for axis in range(count)]
     sizes = {
         # The numbers of the special layers. Only the first stays so, which leaves a twin one layer of each kind.
         "layers": [0],
         "rotary_axes": [2 * pairs for pairs in rotary_pairs],
         "rotary_pairs": rotary_pairs,
         "blocks_per_stage": [1] * count,
-        "channels": [CHANNELS] * count,
+        "channels": [target.channels] * count,
         "channel_factors": [1] * count,
     }
     return sizes.get(role, values)
