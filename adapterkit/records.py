@@ -59,7 +59,6 @@ class Recipe:
     system_message: str | None = None
     image_label: str = ""
     """Stands before the user's text once for each image, with `{n}` counting from 1: `Picture {n}: <image>`."""
-    image_column: str = "images"
     min_images: int = 0
     max_images: int = 0
     negative_prompt: str = ""

@@ -29,6 +29,7 @@ class Latents(Record):
     argument: Name = "hidden_states"
     layout: Literal["tokens", "image", "video"] = "tokens"
     """What the scheduler steps: (B, tokens, C), (B, C, h, w) or (B, C, frames, h, w)."""
+    channels: PositiveInt = 64
     token_pixels: PositiveInt = 16
     """The side of the square of pixels that one token covers. Sizes are multiples of it."""
     patch: PositiveInt = 1
@@ -111,8 +112,18 @@ class Fixups(Record):
     """Sampling settings that the port reads from the arguments of `forward` alone."""
     extra_args: dict[str, Constant] = {}
     """Switches that the port needs in every request."""
+    undeclared_image_input: bool = False
+    """The port does not say that it takes an image, so the engine's warm-up would bring none."""
+    wrong_mu: bool = False
+    """The port works the dynamic shift out differently from diffusers."""
+    positional_arguments: tuple[Name, ...] = ()
+    """The arguments that the port passes to the transformer by position."""
+    batched_cfg: bool = False
+    """The port evaluates both CFG branches in one call."""
     negative_first: bool = False
     """The port evaluates the negative CFG branch before the positive one."""
+    unrepeated_prompt: bool = False
+    """The port does not repeat the prompt's embeddings for each of several outputs."""
     trimmed_arguments: tuple[Name, ...] = ()
     """Position ids of which the port passes more than there are tokens."""
     lora_renames: dict[str, str] = {}
@@ -128,6 +139,10 @@ class Fixups(Record):
 class Profile(Record):
     pipeline: Reference
     rollout_base: Reference
+    call_arguments: tuple[Name, ...] = ()
+    """The settings that the diffusers pipeline takes."""
+    blocks: tuple[Name, ...] = ()
+    """The classes of the transformer's blocks."""
     latents: Latents = Latents()
     timestep: Timestep = Timestep()
     negated: bool = False
@@ -137,6 +152,8 @@ class Profile(Record):
     """The argument that takes `guidance_scale`."""
     cfg: Cfg | None = None
     concat: Concat | None = None
+    size_follows_image: bool = False
+    """The pipeline ignores the requested size, and takes one from the condition image."""
     arguments: tuple[Argument, ...] = ()
     constants: dict[Name, Constant] = {}
     """Plain values that the transformer gets in every call."""
