@@ -17,8 +17,10 @@ def explain(
     from adapterkit.verify import reference
     from adapterkit.verify.plan import catalogue, require_ids
 
-    settings = find_settings(Path.cwd())
-    contracts = catalogue(settings.contracts, [settings.file.parent, Path.cwd()] if settings.file else [])
+    contracts = catalogue()
+    if project := find_settings(Path.cwd()):
+        settings, file = project
+        contracts = catalogue(settings.contracts, [file.parent, Path.cwd()])
     if id is not None:
         require_ids([id], "explain")
         contracts = [contract for contract in contracts if contract.id == id]

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from adapterkit.errors import CannotRun
@@ -24,17 +23,19 @@ _SKIPPED_FOLDERS = _INSTALL_FOLDERS | {"__pycache__", "node_modules", "build", "
 
 def find_packages(paths: Sequence[Path], model: str | None = None) -> list[Package]:
     """Every package at or under `paths`, with its settings. `model` replaces the checkpoint that they name."""
+    if model == "":
+        raise CannotRun("--model names no checkpoint")
     try:
         found = {folder: host for path in paths for folder, host in _search(path)}
-        settings_above = cache(find_settings)
-        packages = [
-            settings_above(folder if (folder / "pyproject.toml").exists() else folder.parent).apply(_at(folder, host))
-            for folder, host in found.items()
-        ]
-        if model is not None:
-            packages = [replace(package, model=locate_model(model, Path.cwd())) for package in packages]
     except OSError as error:
         raise CannotRun(f"cannot read {error.filename}: {error.strerror}") from error
+    packages = []
+    for folder, host in found.items():
+        package = _at(folder, host)
+        if project := find_settings(folder):
+            settings, file = project
+            package = settings.apply(package, file)
+        packages.append(replace(package, model=locate_model(model, Path.cwd())) if model else package)
     return packages
 
 

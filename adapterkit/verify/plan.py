@@ -51,7 +51,7 @@ def plan(paths: Sequence[Path], options: Options) -> list[Job]:
     return jobs
 
 
-def catalogue(modules: Sequence[str], search_path: Sequence[Path]) -> list[Contract]:
+def catalogue(modules: Sequence[str] = (), search_path: Sequence[Path] = ()) -> list[Contract]:
     """The built-in contracts, and those that a project defines in `modules`."""
     ids = _defined_in("adapterkit").union(*(_import_contracts(module, tuple(search_path)) for module in modules))
     return [contract for contract in CONTRACTS.values() if contract.id in ids]

@@ -41,7 +41,7 @@ def test_a_save_ends_the_pass_and_bad_settings_are_survived(project):
     with Running(project, "--watch", "--timeout", 600) as run:
         until((project.root / "in").exists)
         project.settings("typo = 1")
-        until(lambda: "has no key 'typo'" in run.printed())
+        until(lambda: "typo: no such setting" in run.printed())
         project.package()
         project.package("second")
         project.settings("")

@@ -8,6 +8,7 @@ from adapterkit.terminal import one_line, printable
 from adapterkit.verify.results import PackageReport, Report, Result
 
 _LABEL_WIDTH = 15
+_LISTED_IDS = 6
 
 
 def render(report: Report) -> str:
@@ -48,7 +49,7 @@ def details(result: Result, package: PackageReport) -> str:
         "Your frames": result.traceback,
         "Last output": result.output,
         "Fix": result.remedy,
-        "Also blocks": ", ".join(_blocked(result, package)),
+        "Also blocks": _listed(_blocked(result, package)),
     }
     commands = {"Reproduce": result.reproduce, "Read more": f"adapterkit explain {result.id}"}
     paragraphs = [result.evidence.strip("\n"), _table(account), _table(commands)]
@@ -61,12 +62,12 @@ def notes(package: PackageReport) -> list[str]:
     skipped: dict[str, list[str]] = {}
     for result in package.results:
         if result.status == "known":
-            blocked = ", ".join(_blocked(result, package))
+            blocked = _listed(_blocked(result, package))
             lines.append(f"known {result.id}: {result.message} ({result.reason})" + (blocked and f"; blocks {blocked}"))
         elif result.status == "skipped" and not result.blocked_by:
             skipped.setdefault("could not run" if result.error else result.message, []).append(result.id)
     for reason, ids in skipped.items():
-        lines.append(f"skipped {', '.join(ids) if len(ids) <= 6 else f'{len(ids)} contracts'}: {reason}")
+        lines.append(f"skipped {_listed(ids)}: {reason}")
     return [f"  {one_line(line)}" for line in lines]
 
 
@@ -78,6 +79,11 @@ def summary(report: Report) -> str:
 
 def _blocked(result: Result, package: PackageReport) -> list[str]:
     return [other.id for other in package.results if other.blocked_by == result.id]
+
+
+def _listed(ids: list[str]) -> str:
+    more = len(ids) - _LISTED_IDS
+    return ", ".join(ids[:_LISTED_IDS]) + (f" and {more} more" if more > 0 else "")
 
 
 def _table(rows: Mapping[str, str | None]) -> str:
