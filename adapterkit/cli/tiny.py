@@ -14,4 +14,4 @@ def tiny(
     from adapterkit.reference_models.twins.build import write_twin
 
     write_twin(source, out)
-    typer.echo(f"Wrote a tiny twin of {source} to {out}")
+    typer.echo(f"Wrote a tiny twin of {source!r} to {str(out)!r}")

@@ -21,7 +21,7 @@ def load_stock(path: Path | str, pipeline: str, device: str | torch.device = "cp
     """Load the checkpoint in fp32 as `pipeline` ("module:Class"), whatever its own `_class_name` is."""
     module, _, name = pipeline.partition(":")
     pipeline_class = import_class(module, name)
-    if not (isinstance(pipeline_class, type) and issubclass(pipeline_class, DiffusionPipeline)):
+    if DiffusionPipeline not in getattr(pipeline_class, "__mro__", ()):
         raise CannotRun(f"{pipeline} is not a diffusers pipeline")
     checkpoint = open_checkpoint(str(path), weights=True)
     try:
@@ -57,11 +57,11 @@ def stock_arguments(pipeline: DiffusionPipeline, row: Row, sampling: Sampling) -
         "enable_prompt_rewrite": False,
         "output_type": "pt",
     }
-    accepted = _call_parameters(type(pipeline))
+    accepted = call_parameters(type(pipeline))
     return {name: value for name, value in wanted.items() if name in accepted and value is not None}
 
 
-def _call_parameters(pipeline_class: type) -> set[str]:
+def call_parameters(pipeline_class: type) -> set[str]:
     """A `__call__` that takes `**kwargs` is taken to hand them to its parent's."""
     names: set[str] = set()
     for ancestor in pipeline_class.__mro__:

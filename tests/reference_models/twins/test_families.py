@@ -96,7 +96,9 @@ def engine_difference(path, family):
     call = calls[0]
     for engine_only in ("txt_seq_lens", "current_model"):
         call.arguments.pop(engine_only, None)
-    return str(compare("output", predict(stock.transformer, call), call.output[0], tolerance=1e-5) or "")
+    # The layer norms of Wan's image embedder have an epsilon of 1e-6 in vLLM-Omni and 1e-5 in diffusers.
+    tolerance = 1e-4 if family == "WanImageToVideoPipeline" else 1e-5
+    return str(compare("output", predict(stock.transformer, call), call.output[0], tolerance) or "")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
