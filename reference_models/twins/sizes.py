@@ -25,17 +25,17 @@ GROUPED_CHANNELS = 64
 POSITION_GRID = 64
 MOST_STACKED_LAYERS = 4
 # A checkpoint within all of these keeps its sizes.
-SMALL = {"width": 128, "text_width": 512, "feed_forward": 512, "layers": 4, "channels": 64, "position_grid": 192}
+SMALL = {"width": 128, "feature_width": 512, "feed_forward": 512, "layers": 4, "channels": 64, "position_grid": 192}
 
 # The first pattern that matches a whole key gives its role.
 ROLES = {
     "heads": r"(.*_)?n?heads?",
     "head_size": r"(.*_)?(head_dim|head_size|dim_head)|d_kv|d_head",
     "feed_forward": r"(.*_)?(intermediate|ffn?|mlp|feed_?forward)(_hidden)?_(size|dim|width)|d_ff|dim_feedforward",
-    "text_width": r"(.*_)?(joint_attention|cross_attention|context|caption|cap|prompt|text|txt)"
-    r"(_(in|embed|feat|feature|encoder|hidden))?_(dim|channels|width|features|size)",
+    "feature_width": r"(.*_)?(joint_attention|cross_attention|context|caption|cap|prompt|text|txt)"
+    r"(_(in|embed|feat|feature|encoder|hidden))?_(dim|channels|width|features|size)|.*_hidden_(size|dim)",
     "width": r"(hidden|inner|model|embed|embedding)(_(size|dim|width|features))?|dim|width|d_model|n_embd",
-    "inner_width": r".*_hidden_(size|dim)|(caption_)?projection_dim|added_kv_proj_dim",
+    "inner_width": r"(caption_)?projection_dim|added_kv_proj_dim",
     "blocks_per_stage": r"(.*_)?(layers_per_block|num_res_blocks)",
     "layers": r"(.*_)?(depth|layers|blocks|(block|layer)_(indexes|indices|ids))|n_layer|depth_.*",
     "rotary_axes": r"axes_dims?(_rope)?|rope_(axes|axes_dims?|dims?|dim_list)",
@@ -98,7 +98,7 @@ def shrink_configs(encoders: Mapping[str, Config], others: Mapping[str, Config])
 
     # A transformer that takes several layers side by side has a pipeline that picks them by number.
     picks_layers = any(
-        role_of(key) == "text_width" and type(value) is int and value in stacked
+        role_of(key) in ("feature_width", "unknown") and type(value) is int and value in stacked
         for config in others.values()
         for key, value in config.items()
     )
@@ -141,7 +141,7 @@ def _shrink_number(role: str, value: int, target: _Target) -> int:
         "heads": HEADS,
         "head_size": target.width // HEADS,
         "feed_forward": 2 * target.width,
-        "text_width": target.features.get(value, target.width),
+        "feature_width": target.features.get(value, target.width),
         "width": target.width,
         "inner_width": target.width,
         # Decoders add one block to this count, and encoders keep those of their middle stage.

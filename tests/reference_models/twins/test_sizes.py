@@ -26,6 +26,16 @@ def test_channels_stay_when_they_happen_to_equal_an_encoders_width():
     assert shrunk["model"] == model | dict(hidden_size=48, words=shrunk["encoder"]["d_model"])
 
 
+def test_widths_under_unfamiliar_names_follow_their_encoders():
+    encoders = {"main": dict(hidden_size=2560, num_layers=36), "lesser": dict(hidden_size=768, num_layers=12)}
+    shrunk = shrink_configs(encoders, {"model": dict(dim=3072, words=3 * 2560, pooled_hidden_size=768)})
+    assert shrunk == {
+        "model": dict(dim=48, words=3 * 48, pooled_hidden_size=16),
+        "main": dict(hidden_size=48, num_layers=36),
+        "lesser": dict(hidden_size=16, num_layers=3),
+    }
+
+
 @pytest.mark.parametrize(
     ("name", "full_size", "factor"),
     [
