@@ -6,7 +6,8 @@ from adapterkit.contracts.definition import CONTRACTS, Contract, NotApplicable, 
 
 # From cause to effect, which is the order in which they run.
 TOPICS = "package wire trajectory rollout condition replay batch parallel settings seeds modes learning"
-for topic in TOPICS.split():
+UNIRL_TOPICS = "structure sigmas generation conditions prompts replaying language conversations weights recipes matrix"
+for topic in (*TOPICS.split(), *(f"unirl.{name}" for name in UNIRL_TOPICS.split())):
     import_module(f"{__name__}.{topic}")
 
 __all__ = ["CONTRACTS", "Contract", "NotApplicable", "Violation", "contract"]

@@ -1,0 +1,130 @@
+"""A package's bundle, pipeline and engine, put together as UniRL's trainer does, but in this process."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers.training_utils import cast_training_params
+from omegaconf import OmegaConf
+from unirl.models.types.post_materialize import apply_deferred_ops
+from unirl.rollout.engine.trainside.engine import TrainsideRolloutEngine
+from unirl.train.backend.base import resolve_trainable_module
+from unirl.train.lora import inject_lora
+
+from adapterkit.hosts.policy import Setup, TransportError, Unsupported
+from adapterkit.hosts.unirl.classes import Classes
+
+
+class Runtime:
+    """Each part is built when first used. `settings` reach the config and the pipeline wherever they have the name."""
+
+    def __init__(self, setup: Setup, classes: Classes, checkpoint: Path, **settings: Any) -> None:
+        self.setup = setup
+        self.classes = classes
+        self.checkpoint = checkpoint
+        self.settings = {
+            "pretrained_model_ckpt_path": str(checkpoint),
+            "device": setup.device,
+            "model_precision": setup.precision,
+            "autocast_precision": setup.precision,
+            "trajectory_precision": "fp32",
+            "meta_init_transformer": False,
+            "trust_remote_code": False,
+            **settings,
+        }
+
+    def with_settings(self, **settings: Any) -> "Runtime":
+        """Another pipeline on a bundle of its own."""
+        return Runtime(self.setup, self.classes, self.checkpoint, **{**self.settings, **settings})
+
+    def with_pipeline_settings(self, **settings: Any) -> "Runtime":
+        """Another pipeline on the same bundle."""
+        runtime = self.with_settings(**settings)
+        runtime.bundle = self.bundle
+        return runtime
+
+    @cached_property
+    def config(self) -> Any:
+        return self.classes.config(**_accepted(self.classes.config, self.settings))
+
+    @cached_property
+    def bundle_block(self) -> Any:
+        """The recipe's `bundle` entry, which the trainer passes unbuilt to `latent_shape`."""
+        return OmegaConf.create({"config": _accepted(self.classes.config, self.settings)})
+
+    @cached_property
+    def bundle(self) -> Any:
+        return self.classes.bundle.from_config(self.config)
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """What the train backend would wrap."""
+        module: torch.nn.Module = resolve_trainable_module(self.bundle, "transformer")
+        return module
+
+    @property
+    def build_pipeline(self) -> Callable[..., Any]:
+        build: Callable[..., Any] = getattr(self.classes.pipeline, "from_bundle", self.classes.pipeline)
+        return build
+
+    def pipeline_takes(self, setting: str) -> bool:
+        return setting in inspect.signature(self.build_pipeline).parameters
+
+    @cached_property
+    def pipeline(self) -> Any:
+        configured = {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)}
+        return self.build_pipeline(bundle=self.bundle, **_accepted(self.build_pipeline, configured | self.settings))
+
+    @cached_property
+    def stage_attr(self) -> str:
+        usual, method = ("ar", "autoregress") if self.classes.autoregressive else ("diffusion", "diffuse")
+        if hasattr(self.pipeline, usual):
+            return usual
+        for name, value in vars(self.pipeline).items():
+            if hasattr(value, method):
+                return str(name)
+        raise TransportError(f"no attribute of {type(self.pipeline).__name__} is a stage with `{method}`")
+
+    @property
+    def stage(self) -> Any:
+        return getattr(self.pipeline, self.stage_attr)
+
+    @property
+    def stage_module(self) -> torch.nn.Module:
+        """The module that the stage calls: the backend's, unless the stage holds a copy."""
+        held = list(vars(self.stage).values())
+        held += [inner for value in held for inner in getattr(value, "__dict__", {}).values()]
+        copies = (each for each in held if type(each) is type(self.module) and each is not self.module)
+        return next(copies, self.module)
+
+    def engine(self, forward_batch_size: int | None = None) -> Any:
+        return TrainsideRolloutEngine(
+            pipeline=self.pipeline, stage_attrs=[self.stage_attr], forward_batch_size=forward_batch_size
+        )
+
+    def generate(self, request: Any, seed: int, forward_batch_size: int | None = None) -> Any:
+        """Stages draw from the global generators: these are seeded, and then given their state back."""
+        with torch.random.fork_rng(devices=[self.setup.device] if self.setup.device != "cpu" else []):
+            torch.manual_seed(seed)
+            return self.engine(forward_batch_size).generate(request)
+
+    def conditions(self, part: Any) -> Any:
+        """A generated Part's conditions, typed as the algorithm types them."""
+        return self.classes.conditions.from_dict(dict(part.conditions))
+
+    def add_lora(self, rank: int, alpha: float, targets: Sequence[str] | str) -> None:
+        if alpha != int(alpha):
+            raise Unsupported(f"UniRL takes a whole number for the LoRA's alpha, not {alpha}")
+        self.pipeline  # noqa: B018  The trainer builds the pipeline first, so a copy made there misses the LoRA.
+        inject_lora(self.module, rank=rank, alpha=alpha, target_modules=targets)
+        apply_deferred_ops(self.module)
+        cast_training_params(self.module, torch.float32)  # as the backend's `master_dtype` does
+
+
+def _accepted(function: Callable[..., Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    return {name: value for name, value in settings.items() if name in parameters}
