@@ -20,7 +20,8 @@ class Format(str, Enum):
 
 def verify(
     paths: Annotated[
-        list[Path] | None, Argument(metavar="[PATH]...", help="Where to look for packages. [default: .]")
+        list[Path] | None,
+        Argument(metavar="[PATH]...", help="Where to look for packages. Default: the current folder."),
     ] = None,
     model: Annotated[
         str | None, Option(metavar="CHECKPOINT", help="A folder or Hub id. A full-size one runs as its tiny twin.")
@@ -32,13 +33,13 @@ def verify(
     ignore: Annotated[list[str] | None, Option(metavar="IDS", help="Leave these contracts out.")] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Chooses the cases.")] = Options.seed,
     examples: Annotated[
-        int | None, Option(min=1, max=10_000, metavar="N", help="Cases to draw for each contract.")
+        int | None, Option(min=1, max=10_000, metavar="N", help="Cases to draw, beside the fixed ones.")
     ] = None,
     case: Annotated[str | None, Option(metavar="TEXT", help="Replay the one case that a failure printed.")] = None,
     device: Annotated[str, Option(metavar="cpu|cuda", help="Where the models run.")] = Options.device,
     timeout: Annotated[
-        float, Option(metavar="SECONDS", help="How long one contract may take before it counts as hung.")
-    ] = Options.timeout,
+        float | None, Option(metavar="SECONDS", help="When a contract counts as hung. Default: 60, and 2 per example.")
+    ] = None,
     require_real_host: Annotated[
         bool, Option("--require-real-host", help="Never use the embedded VeRL-Omni host.")
     ] = False,

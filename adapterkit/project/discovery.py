@@ -39,6 +39,10 @@ def find_packages(paths: Sequence[Path], model: str | None = None) -> list[Packa
     return packages
 
 
+def holds_package(path: Path) -> bool:
+    return any(_walk(path.resolve()))
+
+
 def find_checkout(path: Path, host: Host = "verl-omni") -> Path | None:
     """The root of the host's own repository, if the absolute `path` lies in one."""
     roots = (folder for folder in (path, *path.parents) if folder.name not in _INSTALL_FOLDERS)

@@ -22,6 +22,6 @@ def run(paths: Sequence[Path], options: Options, format: str, output: Path | Non
             from adapterkit.verify.watch import Watch
 
             Watch(paths, options, destination).run()
-        report = verify(paths, options)
+        report = verify(paths, options, destination.show_status)
         destination.deliver(report)
     return report.exit_code

@@ -11,6 +11,8 @@ from adapterkit.terminal import printable
 from adapterkit.verify.reports import FORMATS, text
 from adapterkit.verify.results import Report
 
+_ERASE_LINE = "\x1b[2K"
+
 
 class Destination:
     def __init__(self, format: str, file: Path | None) -> None:
@@ -26,6 +28,7 @@ class Destination:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.show_status("")
         self._stdout.close()
 
     def release(self) -> None:
@@ -33,10 +36,17 @@ class Destination:
         sys.stdout.flush()
         os.dup2(self._stdout.fileno(), 1)
 
+    def show_status(self, status: str) -> None:
+        """On a terminal, a line that the next one replaces."""
+        if sys.stderr.isatty():
+            print(f"{_ERASE_LINE}{status}", end="\r", file=sys.stderr, flush=True)
+
     def say(self, lines: str) -> None:
+        self.show_status("")
         print(lines, file=self._stdout, flush=True)
 
     def deliver(self, report: Report) -> None:
+        self.show_status("")
         if self.file:
             print(text.render(report), file=sys.stderr)
             self.save(report)

@@ -18,15 +18,20 @@ class Options:
     examples: int | None = None
     case: str | None = None
     device: str = "cpu"
-    timeout: float = 60.0
+    timeout: float | None = None
     require_real_host: bool = False
     full_trace: bool = False
 
     def __post_init__(self) -> None:
         if self.device not in ("cpu", "cuda"):
             raise CannotRun(f"--device must be cpu or cuda, not {self.device!r}")
-        if not self.timeout > 0:
+        if self.timeout is not None and not self.timeout > 0:
             raise CannotRun(f"--timeout must be above 0, not {self.timeout:g}")
+
+    @property
+    def time_limit(self) -> float:
+        """Seconds for one contract. The default grows with the number of cases that are asked for."""
+        return self.timeout or 60 + 2 * (self.examples or 0)
 
     def arguments(self) -> list[str]:
         """The command-line arguments that ask for these options. The seed is always spelt out."""

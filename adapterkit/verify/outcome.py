@@ -66,7 +66,7 @@ def _of_violation(violation: Violation, package: Package) -> Outcome:
     return replace(
         outcome,
         message=violation.message,
-        evidence=violation.evidence or cause,
+        evidence=str(violation.evidence) or cause,
         case=str(violation.case or ""),
         case_argument=violation.case.argument if violation.case else None,
         place=outcome.place or suspect,

@@ -32,7 +32,7 @@ class Job:
 
 def plan(paths: Sequence[Path], options: Options) -> list[Job]:
     packages = find_packages(paths, options.model)
-    if options.data and not options.data.exists():
+    if options.data and not os.path.exists(options.data):
         raise CannotRun(f"--data: {options.data} does not exist")
     if options.model and os.path.isabs(model := str(packages[0].model)) and not os.path.exists(model):
         raise CannotRun(f"--model: the checkpoint {model} does not exist")

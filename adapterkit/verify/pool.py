@@ -45,7 +45,7 @@ def run(progresses: Sequence[Progress], options: Options) -> Generator[list[Prog
             wait([end for seat in seats for end in (seat.worker.connection, seat.worker.output)], _TICK_SECONDS)
             moved = []
             for seat in list(seats):
-                if outcome := seat.worker.poll() or _stop_if_hung(seat, hangs, options.timeout):
+                if outcome := seat.worker.poll() or _stop_if_hung(seat, hangs, options.time_limit):
                     _advance(seat, outcome, seats)
                     moved.append(seat.progress)
             yield moved
@@ -76,7 +76,7 @@ def _advance(seat: _Seat, outcome: Outcome, seats: list[_Seat]) -> None:
     progress.record(worker.contract, outcome)
     if outcome.kind in ("failed", "blocked") and not worker.alive:
         progress.block_after(worker.contract)
-    elif following := progress.take(worker):
+    elif following := progress.take(worker, alone=sum(each.progress is progress for each in seats) == 1):
         seat.probes, seat.last_seen = 0, None
         worker.begin(following)
         return

@@ -10,8 +10,8 @@ from adapterkit.verify.unique_key import Key
 
 class Progress:
     def __init__(self, job: Job, first: Collection[str] = ()) -> None:
-        self.job = job
-        self.pending = sorted((id for id in job.contracts if id != IMPORTS), key=lambda id: id not in first)
+        self.job, self.first = job, first
+        self.pending = [id for id in job.contracts if id != IMPORTS]
         self.outcomes: dict[str, Outcome] = {}
         self.description: str | None = None
         self.keys: set[Key] = set()
@@ -25,16 +25,17 @@ class Progress:
         sharing = sum(CONTRACTS[id].shares_trials for id in self.pending)
         return len(self.pending) - sharing + (sharing > 0 and self.trials_holder is None)
 
-    def take(self, worker: object) -> str | None:
-        """The next contract for this worker."""
-        for id in self.pending:
-            if CONTRACTS[id].shares_trials:
-                if self.trials_holder not in (None, worker):
-                    continue
-                self.trials_holder = worker
-            self.pending.remove(id)
-            return id
-        return None
+    def take(self, worker: object, alone: bool) -> str | None:
+        """The next contract for this worker. With others to help, it starts on those that only one worker can run."""
+        free = self.trials_holder in (None, worker)
+        choices = [id for id in self.pending if free or not CONTRACTS[id].shares_trials]
+        if not choices:
+            return None
+        id = min(choices, key=lambda id: (id not in self.first, alone or not CONTRACTS[id].shares_trials))
+        if CONTRACTS[id].shares_trials:
+            self.trials_holder = worker
+        self.pending.remove(id)
+        return id
 
     def record(self, id: str, outcome: Outcome) -> None:
         if id not in self.outcomes or self.outcomes[id].kind == "passed":  # each worker imports the package

@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from adapterkit.errors import CannotRun
+from adapterkit.project.discovery import holds_package
 from adapterkit.verify import testing
 from adapterkit.verify.options import Options
 from adapterkit.verify.plan import shorten
@@ -37,9 +38,10 @@ def collectors(session: pytest.Session) -> list[PackageCollector]:
     """One for each package at or under the paths that pytest was given."""
     config = session.config
     given = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else ["."]
+    paths = [Path(argument.partition("::")[0]) for argument in given]
     try:
         options = Options(model=config.option.adapterkit_model, seed=config.option.adapterkit_seed)
-        checks = testing.collect([Path(argument.partition("::")[0]) for argument in given], options)
+        checks = testing.collect(list(filter(holds_package, paths)) or paths, options)
     except CannotRun as error:
         raise pytest.UsageError(str(error)) from error
     found = []

@@ -1,7 +1,7 @@
 """Run the contracts on packages, from paths to report."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from importlib import import_module
 from pathlib import Path
@@ -17,13 +17,15 @@ from adapterkit.verify.results import Report
 from adapterkit.verify.verdicts import judge
 
 
-def verify(paths: Sequence[Path], options: Options) -> Report:
+def verify(paths: Sequence[Path], options: Options, show_status: Callable[[str], None]) -> Report:
     started = time.monotonic()
     progresses = [Progress(job) for job in plan(paths, options)]
+    show_status("Loading the libraries")
     preload(progresses, options)
     with closing(pool.run(progresses, options)) as steps:
-        for _ in steps:
-            pass
+        for moved in steps:
+            if moved:
+                show_status(f"Checking: {sum(len(each.pending) for each in progresses)} contracts to go")
     return conclude(progresses, options, started)
 
 
@@ -38,7 +40,8 @@ def preload(progresses: Sequence[Progress], options: Options) -> None:
                 raise
             for progress in group:
                 progress.record(IMPORTS, Outcome("cannot run", str(error)))
-    import_module("adapterkit.contracts.subject")
+    for module in ("adapterkit.contracts.subject", "hypothesis"):
+        import_module(module)
 
 
 def conclude(progresses: Sequence[Progress], options: Options, started: float) -> Report:

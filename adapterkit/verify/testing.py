@@ -35,14 +35,15 @@ class Check:
 _VERDICTS = pytest.StashKey[dict[Check, PackageReport | str]]()
 
 
-def contract_tests(package: str | os.PathLike[str], **options: Any) -> Callable[..., None]:
+def contract_tests(
+    package: str | os.PathLike[str], *, select: Sequence[str] = (), ignore: Sequence[str] = (), **options: Any
+) -> Callable[..., None]:
     """A test function with a case for each contract: `test_contract = contract_tests(PACKAGE)`.
 
-    `package` is the package's folder. `options` are those of `adapterkit verify`, such as `seed=3` or
+    `package` is the package's folder. The keywords are the options of `adapterkit verify`, such as `seed=3` or
     `ignore=["unique-key"]`.
     """
-    lists = {name: tuple(options[name]) for name in ("select", "ignore") if name in options}
-    checks = collect([Path(package)], Options(**{**options, **lists}))
+    checks = collect([Path(package)], Options(select=tuple(select), ignore=tuple(ignore), **options))
 
     def test_contract(request: pytest.FixtureRequest, contract: str) -> None:
         run(request.node)

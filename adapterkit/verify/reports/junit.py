@@ -21,7 +21,7 @@ def render(report: Report) -> str:
         for count, tag in dict(tests="testcase", failures="failure", errors="error", skipped="skipped").items():
             element.set(count, str(len(element.findall(f".//{tag}"))))
     ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode()
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}'
 
 
 def _case(result: Result, package: PackageReport) -> Element:
