@@ -80,7 +80,7 @@ def condition_keys(trial: Trial) -> None:
 @contract(
     "replay-runs",
     remedy="Mend the line that the traceback names. Return (log_prob, prev_sample_mean, std_dev_t, sqrt_dt).",
-    after=("schedule", "condition-keys", "condition-crop"),
+    after=("schedule", "condition-keys", "condition-crop", "conditions-round-trip", "replay-means"),
 )
 @for_cases()
 def replay_runs(trial: Trial) -> None:

@@ -101,7 +101,7 @@ def packed_requests(trial: Trial) -> None:
     _require_same_rollout(trial, _roll_out(trial, "packed"), "a request's result depends on its pack")
     with record_calls(trial.policy.rollout_module) as calls:
         _roll_out(trial, "packed", outputs=2)
-    for evaluation in calls[0].evaluations():
+    for evaluation in evaluations(calls):
         alike = closest(evaluation, trial.rollout_evaluations, TOLERANCE)
         for difference in unmatched([alike], [evaluation], TOLERANCE):
             if kind_of(difference.name, evaluation) == "text":

@@ -41,7 +41,7 @@ def engine_parity(subject: Subject) -> None:
     "prompt-embeddings",
     remedy="Encode as the stock `encode_prompt` does: the same template, layer, crop and padding, with the condition "
     "image shown to the encoder in both branches.",
-    after=("window-alignment", "token-ids"),
+    after=("window-alignment", "token-ids", "prompt-template", "empty-negative"),
 )
 @for_cases()
 def prompt_embeddings(trial: Trial) -> None:
@@ -144,7 +144,7 @@ def _require_standard_normal(noise: torch.Tensor, name: str, where: type | None)
     remedy="Step with `noise_level=0` before the window and after it.",
     after=("sde-step",),
 )
-@for_cases(NOISE_FREE.but(steps=5, window=(1, 2, 3), noise_level=0.7, logprobs=True))
+@for_cases(NOISE_FREE.but(steps=5, window=(1, 2, 3), noise_level=0.7))
 def outside_window(trial: Trial) -> None:
     """Before and after the window, the rollout takes the stock pipeline's plain steps.
 
@@ -152,7 +152,7 @@ def outside_window(trial: Trial) -> None:
     """
     where, first = trial.subject.rollout_code, trial.first_step(0)
     if first:
-        plain = trial.subject.trial(trial.case.but(window=(first, 0, first), noise_level=0.0, logprobs=False))
+        plain = trial.subject.trial(trial.case.but(window=(first, 0, first), noise_level=0.0))
         difference = compare("latent", plain.rollout.latents[0, -1], trial.rollout.latents[0, 0], TOLERANCE)
         require_same(difference, "the steps before the window are not plain", where)
     after = first + trial.rollout.timesteps.shape[1]
@@ -165,7 +165,7 @@ def outside_window(trial: Trial) -> None:
     "decoded-output",
     remedy="Decode the last latent as the stock pipeline does, and post-process it to a PIL image or to (C, H, W) or "
     "(frames, C, H, W) values in [0, 1].",
-    after=("outside-window",),
+    after=("outside-window", "segment-complete"),
 )
 @for_cases()
 def decoded_output(trial: Trial) -> None:

@@ -45,7 +45,7 @@ def trajectory_shape(trial: Trial) -> None:
     "schedule",
     remedy="Compute the sigmas and mu as the stock pipeline does, from the target's tokens alone, on both sides. Store "
     "the scheduler's own timesteps, not the transformer's argument.",
-    after=("trajectory-shape",),
+    after=("trajectory-shape", "sigmas-verbatim"),
 )
 @for_cases()
 def schedule(trial: Trial) -> None:

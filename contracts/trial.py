@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from adapterkit.calls import Call, Evaluation, evaluations, record_calls
@@ -103,5 +104,6 @@ class Trial:
 
 def holds(evaluation: Evaluation, latent: torch.Tensor) -> bool:
     """Whether the latent's values are in the transformer's input, however they are arranged there."""
-    values = latent.flatten()[:: max(1, latent.numel() // 64)].cpu().to(evaluation.latent_input.dtype)
-    return bool((evaluation.latent_input.reshape(-1, 1) == values).any(0).all())
+    given = evaluation.latent_input.float().numpy()
+    values = latent.cpu().to(evaluation.latent_input.dtype).float().numpy().ravel()
+    return bool((given == values[0]).any() and np.isin(values, given).all())

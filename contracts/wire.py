@@ -62,7 +62,7 @@ def condition_delivery(trial: Trial) -> None:
     "rollout-output",
     remedy="Return rollout_output(...) or with_rollout_data(...), give every field a batch axis, and wrap the "
     "post-process function with wrap_rollout_postprocessor.",
-    after=("loads", "condition-delivery"),
+    after=("loads", "condition-delivery", "shared-module", "latent-shape"),
 )
 @for_cases()
 def rollout_output(trial: Trial) -> None:
