@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from adapterkit.errors import CannotRun
 from adapterkit.project.package import Package
 
 
@@ -18,8 +19,20 @@ def add_to_path(folders: Sequence[Path]) -> None:
 
 def make_importable(package: Package) -> None:
     """Let this process import the package and the modules of its project."""
+    _require_own_name(package)
     add_to_path(package.search_path)
     sys.meta_path.insert(0, _SourceFinder(package.module))
+
+
+def _require_own_name(package: Package) -> None:
+    """Under a name that is taken, an import would quietly give other code than the package's."""
+    folders = package.path.relative_to(package.import_root).parts
+    if any("." in name for name in folders):
+        raise CannotRun(f"Python cannot import {package.path}: rename it without a dot")
+    if loaded := sys.modules.get(folders[0]):
+        places = [Path(place).resolve() for place in getattr(loaded, "__path__", ())]
+        if (package.import_root / folders[0]).resolve() not in places:
+            raise CannotRun(f"{package.path} cannot be imported, since {loaded} has taken the name")
 
 
 class _SourceLoader(SourceFileLoader):

@@ -43,16 +43,15 @@ def serve(package: Package, options: Options, scratch: Path, parent: Connection,
     # The parent removes the scratch folder, however this process ends.
     tempfile.tempdir = os.environ["TMPDIR"] = str(scratch)
     set_hypothesis_home_dir(scratch / "hypothesis")
-    make_importable(package)
     setup = Setup(package, scratch, options.device, require_real_host=options.require_real_host)
 
     worker, subject = os.getpid(), None
     while True:
         contract = CONTRACTS[parent.recv()]
         try:
-            subject = subject or Subject(
-                setup, options.seed, options.examples or DEFAULT_EXAMPLES, options.case, options.data
-            )
+            if subject is None:
+                make_importable(package)
+                subject = Subject(setup, options.seed, options.examples or DEFAULT_EXAMPLES, options.case, options.data)
             contract.check(subject)
             result = Outcome("passed")
         except BaseException as error:

@@ -19,6 +19,7 @@ COMPARISONS = ("replay-parity", "ar-replay-parity")
 """A package is not verified until one of these has compared its rollout with its replay."""
 
 _SHOWN_FRAMES = 8
+_SHOWN_OUTPUT_LINES = 10
 
 
 def judge(progress: Progress, everyone: Sequence[Progress], options: Options) -> PackageReport:
@@ -119,8 +120,8 @@ def _with_details(result: Result, outcome: Outcome) -> Result:
         case=outcome.case,
         why=contract.why,
         remedy=contract.remedy,
-        traceback="\n".join(map(_describe, outcome.stack[-_SHOWN_FRAMES:])),
-        output=outcome.output.strip(),
+        traceback="\n".join(map(_describe, list(dict.fromkeys(outcome.stack))[-_SHOWN_FRAMES:])),
+        output="\n".join(outcome.output.strip().splitlines()[-_SHOWN_OUTPUT_LINES:]),
     )
 
 

@@ -2,6 +2,9 @@ import importlib
 import os
 import py_compile
 
+import pytest
+
+from adapterkit.errors import CannotRun
 from adapterkit.project.importing import make_importable
 from adapterkit.project.package import Package
 from tests.forking import in_fork
@@ -22,3 +25,9 @@ def test_bytecode_never_hides_an_edit_of_the_same_size_and_second(tmp_path):
         return [importlib.import_module(name).SIGN for name in ("edited", "edited.inner")]
 
     assert in_fork(signs) == [-1, -1]
+
+
+@pytest.mark.parametrize(("name", "cause"), [("os", "has taken the name"), ("pkg.bak", "without a dot")])
+def test_a_folder_that_an_import_would_not_reach_is_refused(tmp_path, name, cause):
+    with pytest.raises(CannotRun, match=cause):
+        make_importable(Package(tmp_path / name, name, tmp_path))
