@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 import torch
 from PIL import Image
@@ -24,7 +24,7 @@ from adapterkit.records import Row
 if TYPE_CHECKING:
     from adapterkit.contracts.subject import Subject
 
-VERL_OMNI = ("verl-omni",)
+VERL_OMNI: Final = ("verl-omni",)
 CONVERT = "Write the file with the package's prepare_data.py."
 PLACEHOLDERS = ("<image>", "<video>", "<audio>")
 ROWS_SHOWN = 5

@@ -10,7 +10,7 @@ from typing import Any, overload
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from adapterkit.errors import CannotRun
 from adapterkit.records import Recipe, Row
@@ -168,7 +168,7 @@ def _open_image(entry: Any) -> Iterator[Image.Image]:
     try:
         with Image.open(io.BytesIO(entry["bytes"]) if is_inline else entry) as image:
             yield image
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise BadRow("an image does not decode: it is in no format that Pillow knows") from error
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise BadRow(f"an image does not decode: {error}") from error

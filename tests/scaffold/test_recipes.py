@@ -157,15 +157,14 @@ def test_real_verl_omni_composes_the_config_and_delivers_the_data(engine, projec
     import datasets
     import hydra
 
-    from adapterkit.reference_models.twins.stored import write_family
+    from adapterkit.reference_models.twins.build import write_twin
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     project, profile = projects[family], stored_profiles()[family]
     with hydra.initialize_config_module("verl_omni.trainer.config", version_base=None):
         hydra.compose("diffusion_trainer", recipe_overrides(project, tmp_path))
-    write_family(profile.family, model := tmp_path / "model")
     name = "MyEditPipeline" if family.endswith("-edit") else "MyPipeline"
-    (model / "model_index.json").write_text(json.dumps({"_class_name": name}))
+    write_twin(profile.family, model := tmp_path / "model", class_name=name)
     overrides = e2e_overrides(project, tmp_path, MODEL_PATH=str(model))
 
     text, images = in_fork(first_request, project, overrides, tmp_path / "kept/train.parquet")
