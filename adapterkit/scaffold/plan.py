@@ -18,6 +18,8 @@ Outcome = Literal["create", "update", "overwrite", "identical"]
 class File:
     content: bytes
     executable: bool = False
+    is_link: bool = False
+    """A symbolic link, whose target is `content`."""
     is_edit: bool = False
     """The user's own file with our lines added, which needs no `--force`."""
 
@@ -41,7 +43,8 @@ def outcomes(root: Path, files: Mapping[Path, File], force: bool) -> dict[Path, 
 
 def _outcome(path: Path, file: File) -> Outcome:
     try:
-        if path.read_bytes() == file.content:
+        is_link = file.is_link and path.is_symlink()
+        if (os.fsencode(os.readlink(path)) if is_link else path.read_bytes()) == file.content:
             return "identical"
     except FileNotFoundError:
         if not path.is_symlink():
@@ -72,7 +75,10 @@ def _make_folder(folder: Path, undo: ExitStack) -> None:
 
 
 def _replace(path: Path, file: File, staged: Path, undo: ExitStack) -> None:
-    staged.write_bytes(file.content)
+    if file.is_link:
+        staged.symlink_to(os.fsdecode(file.content))
+    else:
+        staged.write_bytes(file.content)
     if file.is_edit and path.exists():
         path = path.resolve()
         shutil.copymode(path, staged)

@@ -10,7 +10,19 @@ from typing import Any
 # Ruff's default. Shorter lines, and brackets that end in a comma, also stay as they are at any greater width.
 WIDTH = 88
 LIBRARIES = frozenset(
-    {"PIL", "adapterkit", "diffusers", "numpy", "packaging", "pytest", "torch", "verl", "vllm", "vllm_omni"}
+    {
+        "PIL",
+        "adapterkit",
+        "diffusers",
+        "numpy",
+        "packaging",
+        "pytest",
+        "torch",
+        "transformers",
+        "verl",
+        "vllm",
+        "vllm_omni",
+    }
 )
 
 

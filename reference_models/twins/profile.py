@@ -62,9 +62,11 @@ class Prompt(Record):
 
 
 class Cfg(Record):
-    """`anchor + scale * (positive - negative)`, then rescaled. It is on where it differs from `positive`."""
+    """`anchor + scale * (positive - negative)`, then rescaled."""
 
     knob: Literal["true_cfg_scale", "guidance_scale"]
+    threshold: Literal[0, 1] = 1
+    """CFG is on when the knob is above this."""
     anchor: Literal["negative", "positive"] = "negative"
     rescale: Literal["none", "match_norm", "cap_norm"] = "none"
     has_default_negative: bool = False
@@ -110,6 +112,8 @@ class Fixups(Record):
     """The port takes an image, and refuses a list."""
     forward_arguments: tuple[Name, ...] = ()
     """Sampling settings that the port reads from the arguments of `forward` alone."""
+    attributes: dict[Attribute, Constant] = {}
+    """Attributes of the port that differ from diffusers', with the right values."""
     extra_args: dict[str, Constant] = {}
     """Switches that the port needs in every request."""
     undeclared_image_input: bool = False
@@ -120,6 +124,8 @@ class Fixups(Record):
     """The arguments that the port passes to the transformer by position."""
     batched_cfg: bool = False
     """The port evaluates both CFG branches in one call."""
+    ignores_padding: bool = False
+    """The port's transformer masks nothing, so branches of unequal length need a call each."""
     negative_first: bool = False
     """The port evaluates the negative CFG branch before the positive one."""
     unrepeated_prompt: bool = False
@@ -130,8 +136,8 @@ class Fixups(Record):
     """Layer names in diffusers, and in the port."""
     fused_layers: dict[Name, tuple[Name, ...]] = {}
     """Layers that the port fuses without telling its LoRA manager."""
-    plain_linears: bool = False
-    """The port's LoRA targets are `nn.Linear` layers, to which the engine cannot bind a LoRA."""
+    plain_linears: tuple[str, ...] = ()
+    """LoRA targets that are `nn.Linear` layers in the port, to which the engine cannot bind a LoRA."""
     ulysses_patch: Reference | None = None
     """VeRL-Omni's repair of the text mask under sequence parallelism, which it applies by architecture name."""
 
