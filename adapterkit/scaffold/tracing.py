@@ -15,6 +15,7 @@ import transformers
 
 from adapterkit.errors import CannotRun
 from adapterkit.hosts.vllm import plugin, versions
+from adapterkit.project.importing import add_to_path
 from adapterkit.records import Host
 from adapterkit.reference_models.twins.build import write_twin
 from adapterkit.reference_models.twins.checkpoint import Checkpoint
@@ -29,8 +30,10 @@ def trace(
     torch.set_num_threads(1)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     plugin.activate("cpu")
-    diffusers.utils.logging.set_verbosity_error()
-    transformers.utils.logging.set_verbosity_error()
+    add_to_path([Path.cwd()])
+    for logging in (diffusers.utils.logging, transformers.utils.logging):
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
     if pipeline is None and checkpoint.class_name not in dir(diffusers):
         raise CannotRun(
             f"diffusers has no {checkpoint.class_name}: name the pipeline with --pipeline module:Class, "
