@@ -113,7 +113,11 @@ def _sample_value(name: str, value: Any, index: int, batch: int) -> Any:
 
 def argument_differences(expected: Evaluation, actual: Evaluation, tolerance: float) -> list[Difference]:
     """Every argument that differs, in the order of the transformer's signature."""
-    names = dict.fromkeys([*expected.arguments, *actual.arguments])
+    names = list(dict.fromkeys([*expected.arguments, *actual.arguments]))
+    one_sided = expected.arguments.keys() ^ actual.arguments.keys()
+    if one_sided and compare("output", expected.output, actual.output, tolerance) is None:
+        # A default spelt out, or an argument that this model ignores.
+        names = [name for name in names if name not in one_sided]
     found = (compare(name, expected.arguments.get(name), actual.arguments.get(name), tolerance) for name in names)
     return [difference for difference in found if difference]
 

@@ -7,14 +7,16 @@ import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import PIL.Image
+from pydantic import TypeAdapter, ValidationError
 
 from adapterkit.errors import CannotRun
 from adapterkit.records import Recipe, Row, Sampling, SdeType
 
 DEFAULT_EXAMPLES = 3
+LARGEST_NUMBER = 1024
 WORDS = "make the sky red paint a small boat beside two green trees under soft morning light with café".split()
 Size = tuple[int, int]
 """(height, width)"""
@@ -26,6 +28,8 @@ SQUARE, WIDE, TALL = (96, 96), (64, 128), (128, 64)
 @dataclass(frozen=True)
 class Case:
     """The defaults are the simplest case, which is what a failing one shrinks towards."""
+
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
 
     size: Size = SQUARE
     image_size: Size = SQUARE
@@ -90,22 +94,29 @@ class Case:
     @property
     def argument(self) -> str:
         """The value of `--case` that runs exactly this case."""
-        changed = {each.name: each.default for each in dataclasses.fields(self)}.items() ^ vars(self).items()
-        return json.dumps({name: getattr(self, name) for name, _ in sorted(changed, key=lambda item: item[0])})
+        return json.dumps(self._changes())
+
+    def _changes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value != getattr(Case, name)}
 
     @staticmethod
     def parse(argument: str) -> Case:
         try:
-            return Case(**{k: tuple(v) if isinstance(v, list) else v for k, v in json.loads(argument).items()})  # type: ignore[arg-type]
-        except (ValueError, TypeError, AttributeError) as error:
-            raise CannotRun(f"--case takes a case as a failure prints it: {error}") from error
+            case = TypeAdapter(Case).validate_json(argument)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"])) or "it"
+            raise CannotRun(f"--case takes a case as a failure prints it, but {where}: {problem['msg']}") from error
+        numbers = (*case.size, *case.image_size, case.steps, case.images, *case.prompt_words, len(case.prompt_words))
+        if not all(0 < number <= LARGEST_NUMBER for number in numbers):
+            raise CannotRun(f"--case takes sizes and counts from 1 to {LARGEST_NUMBER}")
+        return case
 
     def __str__(self) -> str:
-        changed = {name: value for name, value in json.loads(self.argument).items() if name not in ("size", "steps")}
-        changed.pop("prompt_words", None)
         words = " and ".join(map(str, self.prompt_words))
-        basics = [f"{self.size[0]}x{self.size[1]}", f"{self.steps} steps", f"prompts of {words} words"]
-        return ", ".join([*basics, *(f"{name} {value}" for name, value in changed.items())])
+        basics = {"size": "{}x{}".format(*self.size), "steps": f"{self.steps} steps", "prompt_words": f"{words} words"}
+        changes = {name: f"{name} {value}" for name, value in self._changes().items() if name not in basics}
+        return ", ".join((basics | changes).values())
 
 
 def _text(draw: random.Random, words: int) -> str:

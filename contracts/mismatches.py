@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal
 
 from adapterkit.calls import Difference, Evaluation, argument_differences, closest, compare, evaluations
@@ -36,11 +37,20 @@ def kind_of(name: str, evaluation: Evaluation) -> Kind:
     return "text" if any(word in name for word in TEXT_WORDS) else "other"
 
 
+def _partners(expected: Sequence[Evaluation], actual: Sequence[Evaluation]) -> list[Evaluation]:
+    """The closest of `actual` for each branch. One that equals a branch is no stand-in for another."""
+    nearest = [closest(each, actual, TOLERANCE) for each in expected]
+    equal = [not argument_differences(*pair, TOLERANCE) for pair in zip(expected, nearest, strict=True)]
+    free = [each for each in actual if not any(each is taken for taken in compress(nearest, equal))] or actual
+    triples = zip(expected, nearest, equal, strict=True)
+    return [partner if is_equal else closest(each, free, TOLERANCE) for each, partner, is_equal in triples]
+
+
 def mismatches(expected: Sequence[Evaluation], actual: Sequence[Evaluation], place: str) -> list[Mismatch]:
     """`expected` holds the CFG branches of one sample at one step. Spare evaluations in `actual` do no harm."""
     if not actual:
         return [Mismatch("branch", place, Difference("transformer", "never called"), True)]
-    partners = [closest(each, actual, TOLERANCE) for each in expected]
+    partners = _partners(expected, actual)
     differences = [argument_differences(*pair, TOLERANCE) for pair in zip(expected, partners, strict=True)]
     if len(actual) < len(expected) and any(differences):
         missing = Difference("CFG", f"expected {len(expected)} branches, got {len(actual)}")

@@ -34,7 +34,7 @@ def require_agreement(trial: Trial) -> None:
 
 
 @contract("sizes", remedy=f"Carry heights and widths along, and round as stock does. {REFUSE}", after=ALL_AGREE)
-@for_cases(Case(size=WIDE), Case(image_size=TALL), Case(size=(56, 104), image_size=WIDE), may_refuse=True)
+@for_cases(Case(size=WIDE), Case(image_size=TALL), Case(size=(56, 104), image_size=WIDE, steps=3), may_refuse=True)
 def sizes(trial: Trial) -> None:
     """A target unlike the condition in shape, or off the patch grid, works or is refused clearly.
 

@@ -39,6 +39,10 @@ def write_package(folder, edits, like=None):
         assert written.code == 0, written
     else:
         shutil.copytree(OWN_LOOP, package)
+    return apply_edits(package, edits)
+
+
+def apply_edits(package, edits):
     for edit in edits:
         path = package / edit.file
         text = path.read_text() if path.exists() else ""
