@@ -2,26 +2,29 @@
 
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from adapterkit.errors import CannotRun
 from adapterkit.verify.destination import Destination
 from adapterkit.verify.options import Options
-from adapterkit.verify.runner import verify
 
 
 def run(paths: Sequence[Path], options: Options, format: str, output: Path | None, watching: bool) -> int:
+    started = time.monotonic()
     if watching and format != "text" and not output:
         raise CannotRun(f"--watch prints text as it goes, so --format {format} needs --output FILE")
     for number in (signal.SIGTERM, signal.SIGHUP):
         # Unwind, as Ctrl-C does, so that the workers and their folders go too.
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
     with Destination(format, output) as destination:
-        if watching:
-            from adapterkit.verify.watch import Watch
+        destination.show_status("Loading the libraries")
+        from adapterkit.verify.runner import verify
+        from adapterkit.verify.watch import Watch
 
+        if watching:
             Watch(paths, options, destination).run()
-        report = verify(paths, options, destination.show_status)
+        report = verify(paths, options, started, destination.show_status)
         destination.deliver(report)
     return report.exit_code

@@ -61,7 +61,9 @@ def _of_raised(error: BaseException, package: Package) -> Outcome:
 
 def _of_violation(violation: Violation, package: Package) -> Outcome:
     outcome = _of_raised(violation.__cause__, package) if violation.__cause__ else Outcome("failed")
-    suspect = frames.culprit(frames.of_definition(violation.where), package) if violation.where else None
+    # For a hook that the package inherits, its class is the place to look.
+    suspects = filter(None, [getattr(violation.where, "__self__", None), violation.where])
+    suspect = frames.culprit([frame for each in suspects for frame in frames.of_definition(each)], package)
     cause = "" if outcome.message.partition(": ")[2] in violation.message else outcome.message
     return replace(
         outcome,

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 
 from adapterkit.project import frames
@@ -19,7 +19,7 @@ _TICK_SECONDS = 0.05
 _PROBE_SECONDS = 1.0
 
 Place = tuple[str, str]
-"""A file and a function."""
+"""A file and a function of the user's. Both are empty for anywhere in the libraries."""
 
 
 @dataclass
@@ -88,18 +88,21 @@ def _advance(seat: _Seat, outcome: Outcome, seats: list[_Seat]) -> None:
 
 
 def _stop_if_hung(seat: _Seat, hangs: dict[tuple[Progress, Place], str], timeout: float) -> Outcome | None:
-    """Wait out a hang once. After that, a worker seen twice running in the same function is stopped."""
+    """Wait out a hang once. After that, stop a worker that two looks in a row find in the same function."""
     worker, progress = seat.worker, seat.progress
     if worker.seconds > timeout:
         outcome = worker.abandon(f"hung: no result within {timeout:g} s (--timeout)")
-        if outcome.place:
-            hangs.setdefault((progress, (outcome.place.file, outcome.place.function)), worker.contract)
-        return outcome
+        place = _place(outcome.place)
+        hangs.setdefault((progress, place), worker.contract)
+        return replace(outcome, signature=place)
     if any(hung is progress for hung, _ in hangs) and worker.seconds > (seat.probes + 1) * _PROBE_SECONDS:
-        frame = frames.culprit(worker.stack(), worker.package)
-        place, before = (frame.file, frame.function) if frame else None, seat.last_seen
+        place, before = _place(frames.culprit(worker.stack(), worker.package)), seat.last_seen
         seat.probes, seat.last_seen = seat.probes + 1, place
-        if place and place == before and (progress, place) in hangs:
+        if place == before and (progress, place) in hangs:
             worker.kill()
             return Outcome("blocked", blocked_by=hangs[progress, place], seconds=worker.seconds)
     return None
+
+
+def _place(frame: frames.Frame | None) -> Place:
+    return (frame.file, frame.function) if frame else ("", "")

@@ -17,10 +17,15 @@ from adapterkit.verify.results import Report
 from adapterkit.verify.verdicts import judge
 
 
-def verify(paths: Sequence[Path], options: Options, show_status: Callable[[str], None]) -> Report:
-    started = time.monotonic()
+def verify(
+    paths: Sequence[Path],
+    options: Options,
+    started: float | None = None,
+    show_status: Callable[[str], None] = lambda status: None,
+) -> Report:
+    """Check every package under `paths`. Call this only in a process that has not yet computed with torch."""
+    started = started or time.monotonic()
     progresses = [Progress(job) for job in plan(paths, options)]
-    show_status("Loading the libraries")
     preload(progresses, options)
     with closing(pool.run(progresses, options)) as steps:
         for moved in steps:

@@ -46,8 +46,8 @@ class Watch:
         self.saves.follow([job.package for job in jobs])
         self.shown.clear()
         progresses = [Progress(job, first={id for name, id in self.failing if name == job.name}) for job in jobs]
-        self.destination.show_status("Checking")
         preload(progresses, self.options)
+        self.destination.show_status("Checking")
         started = time.monotonic()
         queue = sorted(progresses, key=lambda each: all(name != each.job.name for name, _ in self.failing))
         with closing(pool.run(queue, self.options)) as steps:

@@ -49,7 +49,7 @@ class Process:
 
     def _sample(self):
         # Reading a large process's pages takes time from it, so look less often as it goes on.
-        while not self._ended.wait(min(0.5, 0.01 + (time.perf_counter() - self.started) / 10)):
+        while not self._ended.wait(min(1.0, 0.01 + (time.perf_counter() - self.started) / 10)):
             with suppress(psutil.Error):
                 root = psutil.Process(self.popen.pid)
                 tree = [root, *root.children(recursive=True)]

@@ -41,6 +41,15 @@ def test_each_way_a_check_ends(project):
     assert "child.py" not in json.dumps(results)
 
 
+def test_an_inherited_hook_points_at_the_packages_class(project):
+    project.package(source=REGISTERS.format("A"))
+    project.contract("blames", "raise Violation('wrong', where=adapter(subject).Training.prepare_processor_files)")
+
+    result = project.results(code=1)["blames"]
+
+    assert (result["file"], result["function"]) == (ADAPTER, "Training")
+
+
 def test_the_printed_command_replays_the_failure(project):
     project.package("my pkg $(x)")
     project.contract(
