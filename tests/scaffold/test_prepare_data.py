@@ -86,7 +86,8 @@ def test_rows_have_six_columns_the_template_and_a_placeholder_for_each_image(edi
 def test_files_are_read_as_people_save_them(text, run, name, content):
     rows = run(text, name, content)
     assert texts(rows) == ["a, b", "café c"]
-    assert texts(rows, "negative_prompt") == ["", ""] and rows[0]["images"] == []
+    assert texts(rows, "negative_prompt") == [stored_profile("FluxPipeline").recipe.negative_prompt] * 2
+    assert rows[0]["images"] == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
