@@ -8,6 +8,7 @@ from typing import Any
 from adapterkit import __version__
 from adapterkit.errors import CannotRun
 from adapterkit.reference_models.twins.profile import Profile
+from adapterkit.scaffold import saved
 from adapterkit.scaffold.plan import File, Files
 from adapterkit.scaffold.render import render
 from adapterkit.scaffold.target import Target
@@ -33,7 +34,7 @@ def files(target: Target, profile: Profile, source: str | None = None) -> Files:
     """`source` is the checkpoint that the profile was traced from."""
     if profile.latents.layout == "video":
         raise CannotRun(f"{profile.family} makes videos, and only image pipelines can be written for UniRL")
-    cfg_off = 0.0 if profile.cfg and profile.cfg.anchor == "positive" else 1.0
+    cfg_off = float(profile.cfg.threshold) if profile.cfg else 1.0
     modality = "Text + Image → Image" if profile.takes_images else "Text → Image"
     context = {"profile": profile, "blocks": profile.blocks, "cfg_off": cfg_off, "layout": _layout(profile)}
     return _render(target, "diffusion", modality, source, **context)
@@ -46,17 +47,18 @@ def _layout(profile: Profile) -> list[str]:
     return ["*image.size"] * profile.takes_images + ["len(embeds)"] * (not any_length)
 
 
-def language_files(target: Target, source: str) -> Files | None:
-    """The files for a causal language model, or None if `source` is not a transformers checkpoint."""
-    from adapterkit.reference_models.twins.language import is_language_checkpoint, open_language_checkpoint
+def language_files(target: Target, source: str) -> Files:
+    """The files for a causal language model, with the config and tokenizer from which `verify` builds its twin."""
+    from adapterkit.reference_models.twins.language import open_language_checkpoint
 
-    if not is_language_checkpoint(source):
-        return None
     checkpoint = open_language_checkpoint(source)
     checkpoint.require_plain_decoder()
     positions = getattr(checkpoint.config, "max_position_embeddings", MAX_PROMPT_TOKENS + MAX_NEW_TOKENS)
     max_new_tokens = min(MAX_NEW_TOKENS, positions // 4)
-    return _render(
+    folder = saved.configs_dir(target)
+    configs = {folder / file.name: File(file.read_bytes()) for file in checkpoint.weightless_files()}
+    entry = saved.pyproject_entry(target, package_dir(target).name, {"model": f"./{folder.as_posix()}"})
+    package = _render(
         target,
         "ar",
         "Text → Text",
@@ -66,6 +68,7 @@ def language_files(target: Target, source: str) -> Files | None:
         max_prompt_length=min(MAX_PROMPT_TOKENS, positions - max_new_tokens),
         max_new_tokens=max_new_tokens,
     )
+    return package | configs | entry
 
 
 def _render(target: Target, stage: str, modality: str, source: str | None, **context: Any) -> Files:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from unittest.mock import patch
 
+from adapterkit.calls import evaluations
 from adapterkit.contracts.cases import GUIDED, Case
 from adapterkit.contracts.definition import NotApplicable, Violation, contract
+from adapterkit.contracts.mismatches import rollout_against_stock
 from adapterkit.contracts.properties import for_cases
 from adapterkit.contracts.trial import Trial
 from adapterkit.contracts.unirl import UNIRL
@@ -41,6 +44,7 @@ def prompt_template(trial: Trial) -> None:
     The template is cut off by a fixed count of tokens, so a shorter one loses the start of the user's prompt. Other
     wording and another count show in `prompt-embeddings`.
     """
+    trial.references  # noqa: B018 (the first use of the stock pipeline also rolls the package out)
     ours = _strings_for(trial, trial.rows[0].prompt)
     stock = _strings_encoded(lambda: trial.subject.stock.follow(trial, 0))
     by_wording = {"".join(text.split()): text for text in stock - ours if text.strip()}
@@ -68,7 +72,14 @@ def empty_negative(trial: Trial) -> None:
     encoded, expected = _strings_for(trial, trial.rows[0].prompt), _strings_for(unguided, empty)
     if not encoded:
         raise NotApplicable("the package calls no tokenizer of transformers")
-    if not expected <= encoded:
+    if not expected <= encoded and (rollout_against_stock(trial) or _stock_has_own_negative(trial)):
         negative = sorted(encoded - _strings_for(unguided, trial.rows[0].prompt))
         evidence = f"expected {sorted(expected - encoded)!r}\ngot      {negative!r}"
         raise Violation(f"the negative prompt is not the model's own {empty!r}", evidence)
+
+
+def _stock_has_own_negative(trial: Trial) -> bool:
+    """Where diffusers has no string for "no negative prompt", any with the usual one's embedding is as good."""
+    without = copy.copy(trial)
+    without.rows = [dataclasses.replace(trial.rows[0], negative_prompt=None)]
+    return len(evaluations(trial.subject.stock.follow(without, 0).steps[0].calls)) > 1

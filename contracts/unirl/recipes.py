@@ -25,7 +25,7 @@ INJECTED = {
 
 @contract(
     "recipe",
-    remedy="Mend the key that the evidence names. `pipeline._target_` must take `bundle=`, as `f.",
+    remedy="Mend the key that the evidence names. `pipeline._target_` must take `bundle=`, so not `from_config`.",
     after=("stage-protocol",),
     hosts=UNIRL,
 )

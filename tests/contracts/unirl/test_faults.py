@@ -1,0 +1,57 @@
+import pytest
+
+from adapterkit.contracts import CONTRACTS
+from tests.corpus.edits import Edit, apply_edits
+from tests.corpus.unirl_faults import FAULTS, SOUND_DEFERRED_WRITE, pipeline
+from tests.corpus.unirl_packages import IMAGE, LANGUAGE, failures, import_unirl, write_package
+
+each_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
+
+
+@pytest.fixture
+def edited(tmp_path):
+    import_unirl()
+    return lambda base, *edits: apply_edits(write_package(tmp_path, base), edits)
+
+
+@each_fault
+def test_the_contract_that_names_the_cause_rejects_the_fault(fault, edited):
+    found = failures(edited(fault.base, *fault.edits), "--select", fault.contract)
+    assert list(found) == [fault.contract]
+    assert fault.says in f"{found[fault.contract]['message']} {found[fault.contract].get('evidence')}"
+
+
+@pytest.mark.full
+@each_fault
+def test_the_whole_suite_gives_the_fault_one_headline(fault, edited):
+    assert list(failures(edited(fault.base, *fault.edits), "--examples", 0)) == [fault.contract]
+
+
+def test_every_contract_has_a_package_that_trips_it():
+    assert {id for id, each in CONTRACTS.items() if each.hosts == ("unirl",)} == {fault.contract for fault in FAULTS}
+
+
+def test_a_deferred_write_under_its_canonical_name_is_sound(edited):
+    assert failures(edited(IMAGE, SOUND_DEFERRED_WRITE), "--select", "meta-init,canonical-names") == {}
+
+
+def test_without_a_stock_negative_any_string_of_equal_embedding_is_sound(edited):
+    package = edited("FluxPipeline", pipeline('PROMPT = " "', 'PROMPT = ""'))
+    assert failures(package, "--select", "empty-negative") == {}
+
+
+def test_a_bundle_may_offer_the_trainable_module_too(edited):
+    method = "    def trainable_module(self):\n        return self.transformer\n\n    @classmethod"
+    package = edited(IMAGE, Edit("bundle.py", "    @classmethod", method))
+    assert failures(package, "--select", "pure-bundle,shared-module") == {}
+
+
+def test_a_chat_stage_may_join_the_turns_of_one_role(edited):
+    joined = (
+        "            from itertools import groupby\n"
+        '            groups = groupby(messages, key=lambda message: message["role"])\n'
+        '            messages = [{"role": r, "content": "\\n".join(m["content"] for m in g)} for r, g in groups]\n'
+        "            ids = self.bundle"
+    )
+    package = edited(LANGUAGE, pipeline("            ids = self.bundle", joined))
+    assert failures(package, "--select", "system-rule,conversation-order") == {}

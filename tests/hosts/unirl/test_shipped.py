@@ -1,0 +1,27 @@
+"""UniRL's own packages, given by their folders. docs/unirl.md traces each failure to its cause."""
+
+import pytest
+
+from tests.corpus.unirl_packages import failures, shipped
+from tests.forking import run_cli
+
+VERDICTS = {
+    "sd3": {"sizes"},
+    "qwen_image": set(),
+    "qwen_image_edit_plus": set(),
+    "flux2_klein": {"condition-latents", "position-metadata", "conditions-round-trip"},
+    "qwen3": {"stop-tokens"},
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in ("sd3", "qwen3") else pytest.param(name, marks=pytest.mark.full) for name in VERDICTS]
+)
+def test_only_the_real_faults_are_reported(name):
+    assert set(failures(shipped(name), "--examples", 0)) == VERDICTS[name]
+
+
+def test_a_package_of_no_known_family_asks_for_its_checkpoint():
+    finished = run_cli("verify", shipped("hunyuan_video15"))
+    assert finished.code == 2
+    assert "--model" in finished.stdout + finished.stderr
