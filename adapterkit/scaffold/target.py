@@ -8,7 +8,7 @@ from pathlib import Path
 from adapterkit.errors import CannotRun
 
 MAX_NAME = 60
-_EDIT_WORDS = "edit(s|ing|or)?|kontext|inpaint(ing)?|i2[iv]|img2img|image_?(to_|2)(image|video)"
+_EDIT_WORDS = "edit(s|ing|or)?|kontext|inpaint(ing)?|i2[iv]|img2_?img|image_?(to_|2)(image|video)"
 
 
 @dataclass(frozen=True)

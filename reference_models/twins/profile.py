@@ -4,7 +4,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from adapterkit.errors import CannotRun
 from adapterkit.records import Recipe
@@ -44,7 +44,7 @@ class Timestep(Record):
     """The transformer gets `t / divisor`, or `(1000 - t) / divisor` if it counts up."""
 
     argument: Name = "timestep"
-    divisor: float = 1000
+    divisor: PositiveFloat = 1000
     counts_up: bool = False
 
 
@@ -166,6 +166,15 @@ class Profile(Record):
     schedule: Schedule = Schedule()
     recipe: Recipe = Recipe()
     fixups: Fixups = Fixups()
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> "Profile":
+        sources = set(self.prompt.tokenizers.values())
+        if sources != (set(self.recipe.extra_tokenizers) or {None}):
+            raise ValueError("prompt.tokenizers must name each of recipe.extra_tokenizers, or else only the main ids")
+        if self.takes_images != bool(self.concat or any(each.follows == "condition" for each in self.arguments)):
+            raise ValueError("recipe.max_images is above 0 exactly when `concat` or an argument carries a condition")
+        return self
 
     @property
     def family(self) -> str:

@@ -39,7 +39,7 @@ def trace_timestep(lab: Lab) -> Timestep:
     for counts_up in (False, True):
         values = LONGEST_TIMESTEP - timesteps if counts_up else timesteps
         divisor = float(f"{values[1] / given[1]:.6g}")
-        if same(given, values / divisor):
+        if divisor > 0 and same(given, values / divisor):
             return Timestep(argument=name, divisor=divisor, counts_up=counts_up)
     raise Unsupported(f"passes a {name} that is no multiple of t or of 1000 - t")
 

@@ -1,0 +1,212 @@
+import ast
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from adapterkit.reference_models.twins.profile import stored_profile, stored_profiles
+from adapterkit.scaffold.target import MAX_NAME, Target
+from tests.forking import run_cli
+from tests.scaffold.outcomes import refused, succeeded
+
+ADAPTER = "my_edit_flow_grpo/diffusers_training_adapter.py"
+UPSTREAM_RUFF = [
+    "--config=line-length=120",
+    "--config=lint.select=['E', 'F', 'UP', 'B', 'I', 'G']",
+    "--config=lint.isort.known-first-party=['verl_omni']",
+]
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_documented_files_are_written(tmp_path):
+    done = succeeded(run_cli("new", "MyEditPipeline", cwd=tmp_path))
+    assert set(contents(tmp_path)) == {
+        "my_edit_flow_grpo/__init__.py",
+        ADAPTER,
+        "my_edit_flow_grpo/vllm_omni_rollout_adapter.py",
+        "tests/pipelines/test_my_edit_on_cpu.py",
+        "tests/special_e2e/run_flowgrpo_my_edit.sh",
+        "examples/flowgrpo_trainer/my_edit/README.md",
+        "examples/flowgrpo_trainer/my_edit/prepare_data.py",
+        "examples/flowgrpo_trainer/my_edit/run_my_edit_lora.sh",
+    }
+    assert "starts from QwenImageEditPlusPipeline" in done.stdout and "--rollout-base" in done.stdout
+    assert os.access(tmp_path / "tests/special_e2e/run_flowgrpo_my_edit.sh", os.X_OK)
+    assert ": adapterkit new MyEditPipeline\n" in (tmp_path / "my_edit_flow_grpo/__init__.py").read_text()
+
+
+def test_no_heavy_library_is_imported(tmp_path):
+    script = "import sys; from adapterkit.cli import app; app(sys.argv[1:], standalone_mode=False); print(*sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", script, "new", "MyEditPipeline"], cwd=tmp_path, text=True)
+    assert not {"torch", "diffusers", "numpy"} & set(output.splitlines()[-1].split())
+
+
+@pytest.mark.parametrize(
+    ("name", "slug", "edits"),
+    [
+        ("MyImagePipeline", "my_image", False),
+        ("CreditPipeline", "credit", False),
+        ("LimitedEditionPipeline", "limited_edition", False),
+        ("SD3EditingPipeline", "sd3_editing", True),
+        ("MyI2IPipeline", "my_i2i", True),
+        ("MyImg2ImgPipeline", "my_img2_img", True),
+        ("WanImageToVideoPipeline", "wan_image_to_video", True),
+        ("Pipeline", "pipeline", False),
+    ],
+)
+def test_what_follows_from_a_name(name, slug, edits):
+    target = Target(name, Path(), "")
+    assert (target.slug, target.suggests_editing) == (slug, edits)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["my-pipeline"], "must be a class name"),
+        (["../Up"], "must be a class name"),
+        (["class"], "must be a class name"),
+        ([""], "must be a class name"),
+        (["My\n"], "must be a class name"),
+        (["A" * (MAX_NAME + 1)], "the limit is"),
+        (["My", "--like", "Nothing"], "not a reference family"),
+        (["My", "--like", ""], "--like is empty"),
+        (["FluxPipeline", "--like", "WanPipeline"], "a family of its own"),
+        (["HiDreamImagePipeline"], "add --from"),
+        (["My", "--like", "FluxPipeline", "--from", "."], "exclude each other"),
+        (["My", "--like", "FluxPipeline", "--mode", "edit"], "has no edit mode"),
+        (["My", "--like", "FluxPipeline", "--extends", "a:B"], "takes none"),
+        (["My", "--extends", "os; import x:B"], "takes module:Class"),
+        (["My", "--extends", "a.import:B"], "takes module:Class"),
+        (["My", "--pipeline", "a:B"], "add --from"),
+        (["My", "--from", "."], "no model_index.json"),
+        (["My", "--profile", "missing.json"], "cannot read the profile"),
+    ],
+)
+def test_bad_input_changes_nothing(tmp_path, arguments, cause):
+    refused(run_cli("new", *arguments, cwd=tmp_path), cause)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"negate": True}, "negate: Extra inputs"),
+        ({"recipe": {"guidance": 1}}, "recipe.guidance"),
+        ({"timestep": {"divisor": 0}}, "timestep.divisor"),
+        ({"rollout_base": "os:system('x')"}, "rollout_base"),
+        ({"prompt": {"tokenizers": {"tokenizer\n": None}}}, "prompt.tokenizers"),
+        ({"prompt": {"tokenizers": {"tokenizer": "t5"}}}, "extra_tokenizers"),
+        ({"concat": {}}, "max_images"),
+    ],
+)
+def test_a_bad_profile_is_refused_by_its_field(tmp_path, change, cause):
+    profile = json.loads(stored_profile("QwenImagePipeline").to_json()) | change
+    (tmp_path / "profile.json").write_text(json.dumps(profile))
+    refused(run_cli("new", "My", "--profile", "profile.json", cwd=tmp_path), cause)
+
+
+def test_a_dry_run_prints_the_plan_of_a_real_one(tmp_path):
+    dry = succeeded(run_cli("new", "MyEditPipeline", "--out", "new/folder", "--dry-run", cwd=tmp_path))
+    assert not list(tmp_path.iterdir())
+    real = succeeded(run_cli("new", "MyEditPipeline", "--out", "new/folder", cwd=tmp_path))
+    assert dry.stdout.splitlines()[:-1] == real.stdout.splitlines()[:-1]
+
+
+def test_nothing_is_overwritten_without_force(tmp_path):
+    succeeded(run_cli("new", "MyEditPipeline", cwd=tmp_path))
+    fresh = contents(tmp_path)
+    (tmp_path / ADAPTER).write_text("mine")
+    (tmp_path / "my_edit_flow_grpo/__init__.py").unlink()
+    edited = contents(tmp_path)
+    refused(run_cli("new", "MyEditPipeline", cwd=tmp_path), "already exists")
+    assert contents(tmp_path) == edited
+    assert f"overwrite  {ADAPTER}" in succeeded(run_cli("new", "MyEditPipeline", "--force", cwd=tmp_path)).stdout
+    assert contents(tmp_path) == fresh
+
+
+@pytest.mark.parametrize("obstacle", ["my_edit_flow_grpo", f"{ADAPTER}/inside"])
+def test_a_file_or_folder_in_the_way_stops_everything(tmp_path, obstacle):
+    (tmp_path / obstacle).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / obstacle).touch()
+    refused(run_cli("new", "MyEditPipeline", "--force", cwd=tmp_path), "cannot write")
+    assert set(contents(tmp_path)) == {obstacle}
+
+
+def test_pyproject_keeps_what_it_held_and_odd_text_stays_text(tmp_path):
+    name = "a 'b' \"c\" $(d) {{ e }} [red]\n\x1b文.json"
+    (tmp_path / name).write_text(stored_profile("FluxPipeline").to_json())
+    before = '# mine\n[project]\nname = "x"  # kept\n\n[tool.adapterkit.packages.my_flow_grpo]\nexempt = "why"\n'
+    (tmp_path / "pyproject.toml").write_text(before)
+    done = succeeded(run_cli("new", "My", "--profile", name, cwd=tmp_path))
+    assert "\x1b" not in done.stdout
+    after = (tmp_path / "pyproject.toml").read_text()
+    assert after.startswith(before) and 'profile = "tests/checkpoints/my_profile.json"' in after
+    assert len(ast.parse((tmp_path / "my_flow_grpo/__init__.py").read_bytes()).body) == 4
+    succeeded(run_cli("new", "My", "--profile", name, "--force", cwd=tmp_path))
+    assert (tmp_path / "pyproject.toml").read_text() == after
+
+
+@pytest.mark.parametrize("text", ["[tool", "tool = 1"])
+def test_a_broken_pyproject_is_left_alone(tmp_path, text):
+    (tmp_path / "profile.json").write_text(stored_profile("FluxPipeline").to_json())
+    (tmp_path / "pyproject.toml").write_text(text)
+    refused(run_cli("new", "My", "--profile", "profile.json", cwd=tmp_path), "pyproject.toml")
+    assert len(contents(tmp_path)) == 2
+
+
+def test_in_a_checkout_the_package_is_wired_in_once_under_the_checkouts_licence(tmp_path):
+    licence = "# The licence\n# of this checkout\n\n"
+    (tmp_path / "verl_omni/pipelines").mkdir(parents=True)
+    (tmp_path / "verl_omni/pipelines/__init__.py").write_text(licence + "from .a import *\n")
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/index.md").write_text("```{toctree}\n:caption: Examples\n\n```\n")
+    succeeded(run_cli("new", "MyEditPipeline", cwd=tmp_path))
+    once = contents(tmp_path)
+    assert b"from .my_edit_flow_grpo import *" in once["verl_omni/pipelines/__init__.py"]
+    assert all(text.startswith(licence.encode()) for path, text in once.items() if path.endswith(".py"))
+    assert once["docs/examples/my_edit/flowgrpo_trainer_my_edit.md"] == once["examples/flowgrpo_trainer/my_edit/README.md"]
+    succeeded(run_cli("new", "MyEditPipeline", "--force", cwd=tmp_path))
+    assert contents(tmp_path) == once
+
+
+def test_an_edit_adapter_extends_a_text_to_image_one_with_its_hooks_alone(engine, tmp_path):
+    succeeded(run_cli("new", "MyImagePipeline", "--like", "FluxPipeline", cwd=tmp_path))
+    parent = "my_image_flow_grpo:MyImageFlowGRPO"
+    succeeded(run_cli("new", "MyEditPipeline", "--like", "FluxKontextPipeline", "--extends", parent, cwd=tmp_path))
+    adapter = ast.parse((tmp_path / ADAPTER).read_text()).body[-1]
+    assert [base.id for base in adapter.bases] == ["DiffusionI2IModelBase", "MyImageFlowGRPO"]
+    assert [node.name for node in adapter.body[1:]] == ["prepare_condition", "inject_condition"]
+    succeeded(run_cli("verify", "my_edit_flow_grpo", "--examples", 1, cwd=tmp_path))
+
+
+@pytest.fixture(scope="module")
+def every_package(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("packages")
+    for number, profile in enumerate(stored_profiles().values()):
+        mode = "edit" if profile.takes_images else "text"
+        succeeded(run_cli("new", f"Model{number}Pipeline", "--like", profile.family, "--mode", mode, cwd=folder))
+    for arguments in (["A"], ["LongEdit" * 7], ["ChildEdit", "--extends", "a_flow_grpo:AFlowGRPO"]):
+        succeeded(run_cli("new", *arguments, cwd=folder))
+    return folder
+
+
+@pytest.mark.parametrize("config", [[], UPSTREAM_RUFF], ids=["defaults", "upstream"])
+@pytest.mark.parametrize("command", [["check"], ["format", "--diff"]], ids=["check", "format"])
+def test_generated_code_passes_ruff(every_package, command, config):
+    paths = [*every_package.glob("*_flow_grpo"), "tests"]
+    ruff = [sys.executable, "-m", "ruff", *command, "--isolated", "--no-cache", *config, *paths]
+    done = subprocess.run(ruff, cwd=every_package, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_package_has_at_most_300_lines_and_never_imports_adapterkit(every_package):
+    for package in every_package.glob("*_flow_grpo"):
+        lines = [line.strip() for file in package.glob("*.py") for line in file.read_text().splitlines()]
+        code = [line for line in lines if line and not line.startswith("#")]
+        assert len(code) <= 300 and not any("adapterkit" in line for line in code), package.name
