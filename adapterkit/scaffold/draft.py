@@ -1,7 +1,6 @@
 """From the options of `new` to the files that it will write."""
 
 import keyword
-import os
 import re
 import shlex
 from dataclasses import dataclass, field, replace
@@ -86,7 +85,7 @@ class Draft:
     def files(self) -> Files:
         request, target = self.request, self.request.target
         if self.profile is None:
-            return _language_files(target, str(request.source))
+            return unirl.language_files(target, str(request.source))
         if request.host == "unirl":
             package, files = unirl.package_dir(target), unirl.files(target, self.profile, request.source)
         else:
@@ -106,7 +105,10 @@ def draft(request: Request) -> Draft:
     if request.host == "unirl":
         require_unirl()
         if request.source and _is_language_model(request.source):
-            return Draft(request, None)
+            command = shlex.join(["adapterkit", "verify", "--model", request.source])
+            return Draft(
+                request, None, notes=[f"verify runs a tiny twin. For real weights, if they are small: {command}"]
+            )
     made = _from_own_model(request, target) if request.source or request.profile else _from_family(request, target)
     assert made.profile
     if request.mode and made.profile.takes_images != (request.mode == "edit"):
@@ -166,9 +168,3 @@ def _is_language_model(source: str) -> bool:
     from adapterkit.reference_models.twins.language import is_language_checkpoint
 
     return is_language_checkpoint(source)
-
-
-def _language_files(target: Target, source: str) -> Files:
-    model = os.path.join(".", os.path.relpath(source, target.out)) if os.path.exists(source) else source
-    entry = saved.pyproject_entry(target, unirl.package_dir(target).name, {"model": model})
-    return (unirl.language_files(target, source) or {}) | entry

@@ -6,8 +6,8 @@ import pytest
 
 from adapterkit.reference_models.twins.profile import load_profile
 from tests.forking import run_cli
-from tests.scaffold.outcomes import succeeded
 from tests.scaffold import matrix
+from tests.scaffold.outcomes import succeeded
 
 
 @pytest.mark.parametrize("key", matrix.ROWS)

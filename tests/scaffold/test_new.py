@@ -170,7 +170,9 @@ def test_in_a_checkout_the_package_is_wired_in_once_under_the_checkouts_licence(
     once = contents(tmp_path)
     assert b"from .my_edit_flow_grpo import *" in once["verl_omni/pipelines/__init__.py"]
     assert all(text.startswith(licence.encode()) for path, text in once.items() if path.endswith(".py"))
-    assert once["docs/examples/my_edit/flowgrpo_trainer_my_edit.md"] == once["examples/flowgrpo_trainer/my_edit/README.md"]
+    assert (
+        once["docs/examples/my_edit/flowgrpo_trainer_my_edit.md"] == once["examples/flowgrpo_trainer/my_edit/README.md"]
+    )
     succeeded(run_cli("new", "MyEditPipeline", "--force", cwd=tmp_path))
     assert contents(tmp_path) == once
 
