@@ -67,6 +67,19 @@ def mismatches(expected: Sequence[Evaluation], actual: Sequence[Evaluation], pla
     return found
 
 
+def _stock_branches(trial: Trial, sample: int, column: int) -> list[Evaluation]:
+    return evaluations(trial.references[sample].steps[trial.first_step(sample) + column].calls)
+
+
+def used_branches(trial: Trial, sample: int, column: int) -> list[Evaluation]:
+    """The rollout's evaluations that replay must repeat: not a branch that it ran although CFG was off."""
+    branches = trial.evaluations_at(sample, column)
+    if len(branches) * len(trial.rows) <= len(trial.replays[column].evaluations):
+        return branches
+    stock = _stock_branches(trial, sample, column)
+    return _partners(stock, branches) if len(stock) < len(branches) else branches
+
+
 def _remembered(find: Callable[[Trial], list[Mismatch]]) -> Callable[[Trial], list[Mismatch]]:
     found: weakref.WeakKeyDictionary[Trial, list[Mismatch]] = weakref.WeakKeyDictionary()
     return lambda trial: found[trial] if trial in found else found.setdefault(trial, find(trial))
@@ -76,9 +89,8 @@ def _remembered(find: Callable[[Trial], list[Mismatch]]) -> Callable[[Trial], li
 def rollout_against_stock(trial: Trial) -> list[Mismatch]:
     found = []
     for sample, column in trial.stored_steps():
-        step = trial.first_step(sample) + column
-        stock = evaluations(trial.references[sample].steps[step].calls)
-        found += mismatches(stock, trial.evaluations_at(sample, column), f"sample {sample}, step {step}")
+        place = f"sample {sample}, step {trial.first_step(sample) + column}"
+        found += mismatches(_stock_branches(trial, sample, column), trial.evaluations_at(sample, column), place)
     return found
 
 
@@ -90,7 +102,7 @@ def replay_against_rollout(trial: Trial) -> list[Mismatch]:
         batch = trial.replays[column].evaluations
         own = [each for each in batch if holds(each, trial.rollout.latents[sample, column])]
         whole = len(own) * len(trial.rows) == len(batch)
-        found += mismatches(trial.evaluations_at(sample, column), own if whole else batch, place)
+        found += mismatches(used_branches(trial, sample, column), own if whole else batch, place)
     return found
 
 

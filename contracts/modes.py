@@ -10,7 +10,7 @@ from adapterkit.calls import Evaluation, call_of, closest, compare, evaluations,
 from adapterkit.contracts.batch import STAGGERED
 from adapterkit.contracts.cases import BATCH, Case
 from adapterkit.contracts.definition import NotApplicable, Violation, contract
-from adapterkit.contracts.mismatches import kind_of
+from adapterkit.contracts.mismatches import kind_of, used_branches
 from adapterkit.contracts.package import VERL_OMNI
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.replay import require_same_scores
@@ -152,7 +152,7 @@ def bf16(trial: Trial) -> None:
     where = trial.subject.training_code("prepare_model_inputs")
     for sample, column in trial.stored_steps():
         replayed = [_rounded(each) for each in trial.replays[column].evaluations]
-        for expected in map(_rounded, trial.evaluations_at(sample, column)):
+        for expected in map(_rounded, used_branches(trial, sample, column)):
             actual = closest(expected, replayed, 0)
             for difference in unmatched([expected], [actual], 0):
                 raise Violation("in bf16, replay's call is not the rollout's", f"column {column}\n{difference}", where)
@@ -160,7 +160,7 @@ def bf16(trial: Trial) -> None:
             if not error < BF16_OUTPUT_TOLERANCE:
                 evidence = f"column {column}: relative error {error:.2g}, limit {BF16_OUTPUT_TOLERANCE}"
                 raise Violation("in bf16, an input that only training rounds changes the output", evidence, where)
-    if len(trial.evaluations_at(0, 0)) == 1:
+    if len(trial.replays[0].evaluations) == 1:
         require_same_scores(
             trial, _scores_from_rollout_outputs(trial), "in bf16, the stored step is not the scored one"
         )

@@ -34,7 +34,9 @@ def follow(
 ) -> Reference:
     """Run the pipeline on `sigmas`, with `latents` from step `first` on and plain Euler steps after them."""
     scheduler, steps, own_sigmas = pipeline.scheduler, list[ReferenceStep](), []
-    set_own_timesteps, prepare_own_latents = scheduler.set_timesteps, pipeline.prepare_latents
+    set_own_timesteps, prepare_own_latents = scheduler.set_timesteps, getattr(pipeline, "prepare_latents", None)
+    # A pipeline that draws its noise inline gets ours as the result of one more step at the start.
+    spare = int(first == 0 and prepare_own_latents is None)
 
     def stored(index: int, own: torch.Tensor) -> torch.Tensor:
         return in_layout(latents[index - first], own[0])[None].to(own) if 0 <= index - first < len(latents) else own
@@ -43,27 +45,26 @@ def follow(
     def set_timesteps(*args: Any, **kwargs: Any) -> None:
         set_own_timesteps(*args, **kwargs)
         own_sigmas.append(scheduler.sigmas.cpu())
-        scheduler.sigmas = sigmas.to(scheduler.sigmas)
+        scheduler.sigmas = torch.cat([sigmas[:spare], sigmas]).to(scheduler.sigmas)
         scheduler.timesteps = (scheduler.sigmas[:-1] * scheduler.config.num_train_timesteps).to(scheduler.timesteps)
 
     def prepare_latents(*args: Any, **kwargs: Any) -> Any:
-        own = prepare_own_latents(*args, **kwargs)
+        own = prepare_own_latents and prepare_own_latents(*args, **kwargs)
         return (stored(0, own[0]), *own[1:]) if isinstance(own, tuple) else stored(0, own)
 
     def step(model_output: torch.Tensor, timestep: Any, sample: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        index = len(steps)
+        size = scheduler.sigmas[len(steps) + 1] - scheduler.sigmas[len(steps)]
         steps.append(ReferenceStep(calls.copy(), sample[0].cpu(), model_output[0].cpu()))
         calls.clear()
-        result = stored(index + 1, sample + float(sigmas[index + 1] - sigmas[index]) * model_output)
-        return _StepResult((result,))
+        return _StepResult((stored(len(steps) - spare, sample + size * model_output),))
 
     with (
         record_calls(pipeline.transformer) as calls,
-        patch.object(pipeline, "prepare_latents", prepare_latents),
+        patch.object(pipeline, "prepare_latents", prepare_latents, create=True),
         patch.multiple(scheduler, set_timesteps=set_timesteps, step=step),
     ):
         media = run()
-    return Reference(own_sigmas[-1], steps, media.cpu())
+    return Reference(own_sigmas[-1], steps[spare:], media.cpu())
 
 
 class _StepResult(tuple[torch.Tensor]):

@@ -26,8 +26,8 @@ SEPARATE_CFG = """        velocity = cls.forward(module, model_config, positive)
 """
 ROW_BY_ROW = """count = inputs["_target_seq_len"]
         names = ("hidden_states", "encoder_hidden_states", "encoder_hidden_states_mask", "timestep", "img_shapes")
-        rows = [[inputs[name][i : i + 1] for name in names] for i in range(len(inputs["timestep"]))]
-        return torch.cat([module(*row).sample[:, :count] for row in rows])"""
+        rows = [{name: inputs[name][i : i + 1] for name in names} for i in range(len(inputs["timestep"]))]
+        return torch.cat([module(row.pop("hidden_states"), **row).sample[:, :count] for row in rows])"""
 
 CROSS_ATTENTION_PIPELINE = '''
 """An edit model that reads its condition by attention, as tokens in front of the text."""
@@ -90,7 +90,7 @@ VARIATIONS = {
         None,
     ),
     "CFG in one batched call": ([training(SEPARATE_CFG, BATCHED_CFG)], None),
-    "one sample at a time, by position": ([hook("forward(cls, module, config, inputs)", ROW_BY_ROW)], None),
+    "one sample at a time": ([hook("forward(cls, module, config, inputs)", ROW_BY_ROW)], None),
     "a negative branch even without CFG": (
         [
             rollout("if run.scale > 1:", 'if run.scale > 1 or "negative_prompt_ids" in prompt:'),
