@@ -186,7 +186,7 @@ FAULTS = [
         '"encoder_hidden_states_mask": mask', '"encoder_hidden_states_mask": mask | (torch.arange(mask.shape[1]) >= mask.sum(1).max())')),
     Fault("no alignment check", "sp-alignment", "accepts", training('if tokens % condition["sp_size"]:', "if False:")),
     Fault("only the target aligned", "sp-alignment", "", training(INJECTED, 'tokens = positive["_target_seq_len"]')),
-    Fault("mask not split over ranks", "sequence-parallel", "2 ranks", training('version("<", "0.40")', 'version(">=", "0.40")')),
+    Fault("mask not split over ranks", "sequence-parallel", "2 ranks", training('__ < "0.40"', '__ >= "0.40"')),
 
     # Settings
     Fault("O3 size follows the source", "rollout-parity", "", before(rollout, "height, width = params", "params.width, params.height = images[0].size")),

@@ -19,6 +19,10 @@ LIBRARIES = ("diffusers", "transformers", "vllm", "vllm_omni")
 def preload(packages: Sequence[Package], device: str, require_real_host: bool) -> None:
     versions.require_engine()
     plugin.activate(device)
+    try:
+        import_module("adapterkit.hosts.vllm.engine")
+    except ImportError as error:
+        raise CannotRun(f"the installed vLLM-Omni does not import on this Python: {error}") from error
     in_checkout = any(package.checkout for package in packages)
     if in_checkout or (find_spec("verl_omni") and not embedded.is_installed()):
         _load_real_host(device, in_checkout)

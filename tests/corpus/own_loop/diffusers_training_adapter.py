@@ -1,16 +1,16 @@
 from pathlib import Path
 
+import diffusers
 import numpy as np
 import torch
 from diffusers.pipelines.qwenimage.pipeline_qwenimage import calculate_shift
-from diffusers.utils.import_utils import is_diffusers_version
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_name
 from verl_omni.models.diffusers.qwen_image import apply_qwen_image_ulysses_mask_fix
 from verl_omni.pipelines.model_base import DiffusionI2IModelBase, DiffusionModelBase
 from verl_omni.pipelines.schedulers import FlowMatchSDEDiscreteScheduler
 
-if is_diffusers_version("<", "0.40"):
+if diffusers.__version__ < "0.40":
     apply_qwen_image_ulysses_mask_fix()
 
 
