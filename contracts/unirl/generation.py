@@ -80,10 +80,12 @@ def initial_noise(subject: Subject) -> None:
     hosts=UNIRL,
 )
 def sibling_noise(subject: Subject) -> None:
-    """Samples that share their starting noise still part at the first SDE step.
+    """Samples with one starting noise still part at the first SDE step, within a batch and across batches.
 
     Otherwise a group holds one image many times over, and every advantage is 0.
     """
+    from unirl.types.segments.latent import LatentSegment
+
     probe = diffusion_probe(subject)
     segment, where = probe.part(group_size=2, init_same_noise=True).segment, probe.runtime.stage.diffuse
     start, after = segment.latents_at(0), segment.latents_at(1)
@@ -91,6 +93,10 @@ def sibling_noise(subject: Subject) -> None:
         raise Violation("with `init_same_noise`, the samples of a prompt start apart", where=where)
     if torch.allclose(after[0], after[1], atol=1e-4):
         raise Violation("the samples of a prompt get the same step noise", where=where)
+    later = probe.request(group_size=2, seed=subject.seed + 1)
+    later.parts[-1].segment = LatentSegment(initial_latents=start)
+    if torch.equal(probe.runtime.generate(later, subject.seed + 1).parts[-1].segment.latents_at(1), after):
+        raise Violation("every batch gets the same step noise", where=where)
 
 
 @contract(

@@ -150,7 +150,7 @@ def probe_of(subject: Subject) -> Probe:
 
 def diffusion_probe(subject: Subject) -> DiffusionProbe:
     if not isinstance(probe := probe_of(subject), DiffusionProbe):
-        raise NotApplicable("the package is autoregressive")
+        raise NotApplicable("the package is autoregressive, not a diffusion model")
     return probe
 
 

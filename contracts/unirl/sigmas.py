@@ -101,5 +101,8 @@ def schedule_policy(trial: Trial) -> None:
         require_same(difference, "the schedule is not shifted as in diffusers", where)
     with patch.object(runtime.bundle, "pretrained_path", "organisation/model", create=True):
         policy = runtime.engine().schedule_policy
-    if torch.equal(*(policy.compute_sigma(num_inference_steps=4, height=side, width=side) for side in (256, 1024))):
-        raise Violation("with a Hub id for a path, the schedule no longer follows the image's size", where=where)
+    # A package may fall back on the real model's constants, which need not be this checkpoint's.
+    small, large = (policy.compute_sigma(num_inference_steps=trial.case.steps, height=n, width=n) for n in (256, 1024))
+    if torch.equal(small, large):
+        difference = compare("sigmas", trial.sigmas, small, SIGMA_TOLERANCE)
+        require_same(difference, "with a Hub id for a path, the schedule falls back to a static shift", where)

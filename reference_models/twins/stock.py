@@ -61,12 +61,12 @@ def stock_arguments(pipeline: DiffusionPipeline, row: Row, sampling: Sampling) -
     return {name: value for name, value in wanted.items() if name in accepted and value is not None}
 
 
-def call_parameters(pipeline_class: type) -> set[str]:
-    """A `__call__` that takes `**kwargs` is taken to hand them to its parent's."""
+def call_parameters(pipeline_class: type, method: str = "__call__") -> set[str]:
+    """A method that takes `**kwargs` is taken to hand them to its parent's."""
     names: set[str] = set()
     for ancestor in pipeline_class.__mro__:
-        if "__call__" in vars(ancestor):
-            parameters = inspect.signature(vars(ancestor)["__call__"]).parameters
+        if method in vars(ancestor):
+            parameters = inspect.signature(getattr(ancestor, method)).parameters
             names.update(parameters)
             if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
                 break

@@ -129,6 +129,12 @@ FAULTS = [
     Fault("no latent_shape", "latent-shape", "has no", pipeline("def latent_shape", "def shape"), base="sd3"),
     Fault("x_T drawn by the pipeline", "initial-noise", "trainer's noise", pipeline("if noise is None:", "if True:")),
     Fault(
+        "the global generator is reseeded",
+        "sibling-noise",
+        "every batch",
+        before(stage, "self.strategy.init_schedule(", "torch.manual_seed(0)"),
+    ),
+    Fault(
         "one seed for every row",
         "sibling-noise",
         "same step noise",
@@ -244,7 +250,8 @@ FAULTS = [
         before(
             ar,
             "    ids, cache = _sample(",
-            "    if sampling_params.top_k:\n        distribution = TopKLogitsWarper(3)(None, distribution).log_softmax(-1)",
+            "    if sampling_params.top_k:\n"
+            "        distribution = TopKLogitsWarper(3)(None, distribution).log_softmax(-1)",
         ),
         base=LANGUAGE,
     ),
@@ -277,7 +284,8 @@ FAULTS = [
         before(
             pipeline,
             "    ids = self.bundle",
-            '    messages = [{"role": "system", "content": self.system_instruction}] * bool(self.system_instruction) + messages',
+            '    messages = [{"role": "system", "content": self.system_instruction}]'
+            " * bool(self.system_instruction) + messages",
         ),
         base=LANGUAGE,
     ),

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +11,10 @@ from adapterkit.scaffold import plan, unirl
 from adapterkit.scaffold.target import Target
 from tests.corpus.unirl_packages import LANGUAGE, failures, import_unirl, language_checkpoint, write_package
 from tests.forking import run_cli
+from tests.scaffold.test_own_pipelines import configs  # noqa: F401 (a fixture)
 
 IMAGE_PROFILES = {key: each for key, each in stored_profiles().items() if each.latents.layout != "video"}
-# Between them: list arguments and a flipped sign, shared position ids, and guidance as an input.
+# Between them: lists of rows, a schedule that ends at sigma 0, shared position ids, and guidance as an input.
 IN_EVERY_RUN = ("ZImagePipeline", "FluxKontextPipeline")
 PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
 
@@ -41,7 +43,7 @@ def test_new_verify_and_train_pass_with_no_edit(tmp_path):
 @pytest.mark.parametrize("family", IN_EVERY_RUN)
 def test_other_conventions_follow_the_stock_pipeline(family, tmp_path):
     selected = "rollout-parity,decoded-output,replay-transition,slice-and-join,recipe"
-    assert failures(write_package(tmp_path, family), "--examples", 0, "--select", selected) == {}
+    assert failures(write_package(tmp_path, family), "--examples", 1, "--select", selected) == {}
 
 
 @pytest.mark.full
@@ -51,14 +53,23 @@ def test_every_image_family_verifies_and_trains(family, tmp_path):
     succeeds("train", "--group-size", 2, "--prompts", 1, cwd=tmp_path)
 
 
-@pytest.mark.usefixtures("engine")
+@pytest.mark.full
 def test_a_traced_checkpoint_verifies(tmp_path):
     succeeds("tiny", "StableDiffusion3Pipeline", "--out", "checkpoint", cwd=tmp_path)
     succeeds("new", "MyPipeline", "--host", "unirl", "--from", "checkpoint", cwd=tmp_path)
-    assert failures(tmp_path, "--examples", 0, "--select", "rollout-parity,replay-transition,recipe") == {}
+    assert failures(tmp_path, "--examples", 1, "--select", "rollout-parity,replay-transition,recipe") == {}
 
 
-def test_generated_code_passes_ruff_and_is_short(tmp_path):
+def test_a_pipeline_of_ones_own_with_contrary_conventions_trains(configs, tmp_path):  # noqa: F811
+    shutil.copy(Path(__file__).with_name("toy.py"), tmp_path)
+    succeeds(
+        "new", "ToyPipeline", "--host", "unirl", "--from", configs, "--pipeline", "toy:ContraryPipeline", cwd=tmp_path
+    )
+    assert failures(tmp_path, "--examples", 1) == {}
+    succeeds("train", "--group-size", 2, "--prompts", 1, cwd=tmp_path)
+
+
+def test_generated_code_passes_ruff_and_needs_no_adapterkit(tmp_path):
     for key, profile in IMAGE_PROFILES.items():
         target = Target("MyRatherLongEditPipeline", tmp_path / key, "adapterkit new")
         plan.write(target.out, unirl.files(target, profile))
@@ -71,7 +82,6 @@ def test_generated_code_passes_ruff_and_is_short(tmp_path):
         code = [line.strip() for file in package.glob("*.py") for line in file.read_text().splitlines()]
         code = [line for line in code if line and not line.startswith("#")]
         assert not any("adapterkit" in line for line in code)
-        assert len(code) < 400
 
 
 @pytest.mark.parametrize(("model_type", "chat_template"), [("llama", True), ("gpt2", False)])

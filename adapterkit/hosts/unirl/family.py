@@ -1,15 +1,19 @@
-"""Tell which reference family a diffusion package is for, from the diffusers classes that it uses."""
+"""Tell which model a package is for, from the classes of diffusers and transformers that it uses."""
 
 import dataclasses
 import inspect
 import re
 
 from diffusers import DiffusionPipeline
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from unirl.distributed.tensor.batch import Batch
 
 from adapterkit.hosts.unirl.classes import Classes
 from adapterkit.reference_models.twins.families import PARTS
 from adapterkit.reference_models.twins.profile import stored_profiles
+
+CAUSAL_MODELS = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+DEFAULT_MODEL_TYPE = "llama"
 
 
 def find_family(classes: Classes) -> str | None:
@@ -26,8 +30,18 @@ def find_family(classes: Classes) -> str | None:
     return found[0] if len(found) == 1 else max(named, key=len, default=None)
 
 
+def find_model_type(classes: Classes) -> str | None:
+    """The causal language model, among transformers' own, that an autoregressive package can load."""
+    words = _bundle_words(classes)
+    loaded = [kind for kind, name in CAUSAL_MODELS.items() if name in words]
+    if loaded or "AutoModelForCausalLM" not in words:
+        return next(iter(loaded), None)
+    stem = classes.pipeline.__name__.removesuffix("Pipeline")
+    return next((kind for kind, name in CAUSAL_MODELS.items() if name == f"{stem}ForCausalLM"), DEFAULT_MODEL_TYPE)
+
+
 def _bundle_words(classes: Classes) -> set[str]:
-    """Bundles import from diffusers inside their methods, so only their source shows which classes they load."""
+    """Bundles import inside their methods, so only their source shows which classes they load."""
     modules = {inspect.getmodule(each) for each in classes.bundle.__mro__[:-1]}
     return {word for module in modules if module for word in re.findall(r"\w+", inspect.getsource(module))}
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from unirl.types.primitives import Texts
 from unirl.types.sample import Part, Sample
 from unirl.types.sampling import ARSamplingParams
 
+from adapterkit.errors import CannotRun
 from adapterkit.hosts.policy import Setup
-from adapterkit.hosts.unirl.classes import import_package
+from adapterkit.hosts.unirl.classes import Classes, import_package
+from adapterkit.hosts.unirl.family import CAUSAL_MODELS, find_model_type
 from adapterkit.hosts.unirl.runtime import Runtime
 from adapterkit.reference_models.twins.checkpoint import PICKLE_SUFFIXES
 from adapterkit.reference_models.twins.language import (
@@ -22,7 +23,6 @@ from adapterkit.reference_models.twins.language import (
 
 MOST_REAL_PARAMETERS = 200_000_000
 """A model up to this size runs with its own weights."""
-DEFAULT_MODEL_TYPE = "llama"
 
 Turns = Sequence[tuple[str, Sequence[str]]]
 """A batch of conversations: for each turn, its role and its text in every row."""
@@ -31,7 +31,7 @@ Turns = Sequence[tuple[str, Sequence[str]]]
 def open_language_model(setup: Setup) -> tuple[Runtime, str]:
     """The package on the checkpoint that runs, and that checkpoint's description."""
     classes = import_package(setup.package)
-    path, description = _choose_checkpoint(setup)
+    path, description = _choose_checkpoint(setup, classes)
     return Runtime(setup, classes, path), description
 
 
@@ -44,12 +44,15 @@ def conversation_request(turns: Turns, group_size: int, **params: Any) -> Any:
     return Sample.request(*parts).fork(group_size, sampling_params=ARSamplingParams(**params))
 
 
-def _choose_checkpoint(setup: Setup) -> tuple[Path, str]:
+def _choose_checkpoint(setup: Setup, classes: Classes) -> tuple[Path, str]:
     package, twin = setup.package, Path(tempfile.mkdtemp(dir=setup.workdir))
     if package.model is None:
-        model_type = package.name if package.name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else DEFAULT_MODEL_TYPE
+        if (model_type := find_model_type(classes)) is None:
+            raise CannotRun(
+                "it loads no causal language model that transformers knows: name its checkpoint with --model"
+            )
         write_stock_language_twin(model_type, twin)
-        return twin, f"tiny {MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]}"
+        return twin, f"tiny {CAUSAL_MODELS[model_type]}"
     checkpoint = open_language_checkpoint(package.model)
     description = f"{checkpoint.model_class.__name__} from {package.model}"
     folder = Path(package.model)

@@ -20,6 +20,7 @@ from adapterkit.hosts.unirl.runtime import Runtime
 from adapterkit.records import Row, Sampling
 from adapterkit.reference_models.twins.areas import shrink_pixel_areas
 from adapterkit.reference_models.twins.classes import import_class
+from adapterkit.reference_models.twins.configs import read_config
 from adapterkit.reference_models.twins.stock import call_parameters
 
 __all__ = ["UniRLPolicy", "configure", "import_package", "open_policy"]
@@ -40,13 +41,16 @@ class UniRLPolicy:
         self.setup = setup
         classes = import_package(setup.package)
         if classes.autoregressive:
-            raise NotDiffusion("the package is autoregressive")
+            raise NotDiffusion("the package is autoregressive, not a diffusion model")
         self.model = choose_model(setup, find_family(classes))
         stock = import_class(*self.model.pipeline.split(":"))
         self._has_true_cfg = "true_cfg_scale" in call_parameters(stock)
         if self.model.tiny:
             shrink_pixel_areas()
-        self.runtime = Runtime(setup, classes, self.model.path)
+        scheduler = read_config(self.model.path / "scheduler" / "scheduler_config.json")
+        self.runtime = Runtime(
+            setup, classes, self.model.path, strategy=FlowSDEStrategy(), shift=scheduler.get("shift", 1)
+        )
 
     @property
     def module(self) -> torch.nn.Module:

@@ -1,8 +1,6 @@
 """A package's bundle, pipeline and engine, put together as UniRL's trainer does, but in this process."""
 
-import dataclasses
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from unirl.train.lora import inject_lora
 
 from adapterkit.hosts.policy import Setup, TransportError, Unsupported
 from adapterkit.hosts.unirl.classes import Classes
+from adapterkit.reference_models.twins.stock import call_parameters
 
 
 class Runtime:
@@ -47,14 +46,20 @@ class Runtime:
         runtime.bundle = self.bundle
         return runtime
 
+    @property
+    def _config_settings(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in self.settings.items() if name in self.classes.config.__dataclass_fields__
+        }
+
     @cached_property
     def config(self) -> Any:
-        return self.classes.config(**_accepted(self.classes.config, self.settings))
+        return self.classes.config(**self._config_settings)
 
     @cached_property
     def bundle_block(self) -> Any:
         """The recipe's `bundle` entry, which the trainer passes unbuilt to `latent_shape`."""
-        return OmegaConf.create({"config": _accepted(self.classes.config, self.settings)})
+        return OmegaConf.create({"config": self._config_settings})
 
     @cached_property
     def bundle(self) -> Any:
@@ -66,18 +71,18 @@ class Runtime:
         module: torch.nn.Module = resolve_trainable_module(self.bundle, "transformer")
         return module
 
-    @property
-    def build_pipeline(self) -> Callable[..., Any]:
-        build: Callable[..., Any] = getattr(self.classes.pipeline, "from_bundle", self.classes.pipeline)
-        return build
-
     def pipeline_takes(self, setting: str) -> bool:
-        return setting in inspect.signature(self.build_pipeline).parameters
+        kind = self.classes.pipeline
+        return setting in call_parameters(kind, "from_bundle" if hasattr(kind, "from_bundle") else "__init__")
 
     @cached_property
     def pipeline(self) -> Any:
-        configured = {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)}
-        return self.build_pipeline(bundle=self.bundle, **_accepted(self.build_pipeline, configured | self.settings))
+        """Built on the injected bundle, with the settings that its own `from_config` would pass on."""
+        offered = {**vars(self.config), **self.settings}
+        build = getattr(self.classes.pipeline, "from_bundle", self.classes.pipeline)
+        return build(
+            bundle=self.bundle, **{name: value for name, value in offered.items() if self.pipeline_takes(name)}
+        )
 
     @cached_property
     def stage_attr(self) -> str:
@@ -123,8 +128,3 @@ class Runtime:
         inject_lora(self.module, rank=rank, alpha=alpha, target_modules=targets)
         apply_deferred_ops(self.module)
         cast_training_params(self.module, torch.float32)  # as the backend's `master_dtype` does
-
-
-def _accepted(function: Callable[..., Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    return {name: value for name, value in settings.items() if name in parameters}

@@ -24,7 +24,7 @@ def test_the_contract_that_names_the_cause_rejects_the_fault(fault, edited):
 @pytest.mark.full
 @each_fault
 def test_the_whole_suite_gives_the_fault_one_headline(fault, edited):
-    assert list(failures(edited(fault.base, *fault.edits), "--examples", 0)) == [fault.contract]
+    assert list(failures(edited(fault.base, *fault.edits), "--examples", 1)) == [fault.contract]
 
 
 def test_every_contract_has_a_package_that_trips_it():
@@ -38,6 +38,11 @@ def test_a_deferred_write_under_its_canonical_name_is_sound(edited):
 def test_without_a_stock_negative_any_string_of_equal_embedding_is_sound(edited):
     package = edited("FluxPipeline", pipeline('PROMPT = " "', 'PROMPT = ""'))
     assert failures(package, "--select", "empty-negative") == {}
+
+
+def test_a_subclass_that_hands_its_settings_on_is_sound(edited):
+    subclass = "class Mine(SD3Pipeline):\n    def __init__(self, **settings):\n        super().__init__(**settings)"
+    assert failures(edited("sd3", pipeline(None, subclass)), "--select", "trajectory-shape", "--examples", 1) == {}
 
 
 def test_a_bundle_may_offer_the_trainable_module_too(edited):

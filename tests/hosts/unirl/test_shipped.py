@@ -18,10 +18,11 @@ VERDICTS = {
     "name", [name if name in ("sd3", "qwen3") else pytest.param(name, marks=pytest.mark.full) for name in VERDICTS]
 )
 def test_only_the_real_faults_are_reported(name):
-    assert set(failures(shipped(name), "--examples", 0)) == VERDICTS[name]
+    assert set(failures(shipped(name), "--examples", 1)) == VERDICTS[name]
 
 
-def test_a_package_of_no_known_family_asks_for_its_checkpoint():
-    finished = run_cli("verify", shipped("hunyuan_video15"))
+@pytest.mark.parametrize("name", ["hunyuan_video15", "qwen_vl"])
+def test_a_package_of_no_known_family_asks_for_its_checkpoint(name):
+    finished = run_cli("verify", shipped(name))
     assert finished.code == 2
     assert "--model" in finished.stdout + finished.stderr
