@@ -6,7 +6,9 @@ from adapterkit.contracts.definition import CONTRACTS, Contract, NotApplicable, 
 
 # From cause to effect, which is the order in which they run.
 TOPICS = "package wire trajectory rollout condition replay batch parallel settings seeds modes learning data"
-UNIRL_TOPICS = "structure sigmas generation conditions prompts replaying language conversations weights recipes matrix"
+UNIRL_TOPICS = (
+    "structure sigmas generation conditions constants prompts replaying language conversations weights recipes matrix"
+)
 for topic in (*TOPICS.split(), *(f"unirl.{name}" for name in UNIRL_TOPICS.split())):
     import_module(f"{__name__}.{topic}")
 

@@ -17,7 +17,7 @@ from adapterkit.contracts.unirl.probes import LanguageProbe, language_probe
 if TYPE_CHECKING:
     from adapterkit.contracts.subject import Subject
 
-SAMPLINGS: tuple[dict[str, float], ...] = (
+SAMPLINGS: tuple[dict[str, Any], ...] = (
     {"temperature": 1.0},
     {"temperature": 1.3},
     {"temperature": 0.7, "top_p": 0.8, "top_k": 3},
@@ -47,7 +47,8 @@ def ar_replay_parity(subject: Subject) -> None:
     Any gap is taken for a change of policy, and is clipped or trained on.
     """
     probe = language_probe(subject)
-    for params in (*SAMPLINGS, {"stop_token_id": _cut_short(probe)}):
+    stopping: dict[str, Any] = {"stop_token_id": _cut_short(probe)}
+    for params in (*SAMPLINGS, stopping):
         if difference := probe.replay_gap(probe.part(**params)):
             evidence = f"prompts of unequal length, {params}\n{difference}"
             raise Violation("replay's log-probabilities are not the rollout's", evidence, probe.runtime.stage.replay)

@@ -33,7 +33,7 @@ AnyProbe = TypeVar("AnyProbe", bound="Probe")
 class Probe(ABC):
     """Its request has two rows, with prompts of unequal length."""
 
-    deterministic: dict[str, float]
+    deterministic: dict[str, Any]
     """The sampling params that take all chance out of a rollout."""
 
     def __init__(self, subject: Subject, runtime: Runtime) -> None:

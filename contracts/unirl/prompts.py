@@ -34,7 +34,7 @@ def _strings_for(trial: Trial, prompt: str) -> set[str]:
 @contract(
     "prompt-template",
     remedy="Copy the template byte for byte from the diffusers pipeline, indentation included, or call that pipeline.",
-    after=("window-alignment",),
+    after=("window-alignment", "template-constants"),
     hosts=UNIRL,
 )
 @for_cases(Case())

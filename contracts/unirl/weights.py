@@ -124,7 +124,7 @@ def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 @contextmanager
 def _group_of_one() -> Iterator[None]:
     with patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     try:
         yield
     finally:

@@ -3,7 +3,7 @@
 from tests.corpus.edits import Edit
 from tests.corpus.unirl_packages import IMAGE, LANGUAGE
 
-SD3 = "StableDiffusion3Pipeline"
+SD3, VIDEO = "StableDiffusion3Pipeline", "hunyuan_video15"
 
 
 class Fault:
@@ -184,8 +184,18 @@ FAULTS = [
         "other whitespace in the template",
         "prompt-template",
         "whitespace",
-        Edit("text_embed.py", "Describe the image", "Describe  the image"),
+        Edit("text_embed.py", "PROMPT_TEMPLATE.format(", 'PROMPT_TEMPLATE.replace("\\n", " ").format('),
         base="qwen_image",
+    ),
+    Fault(
+        "indentation collapsed",
+        "template-constants",
+        "whitespace",
+        Edit("text_embed.py", "        1. The main", "1. The main"),
+        base=VIDEO,
+    ),
+    Fault(
+        "another crop", "template-constants", "expected 108, got 107", Edit("config.py", "= 108", "= 107"), base=VIDEO
     ),
     Fault(
         "another empty negative", "empty-negative", "model's own ''", pipeline('PROMPT = ""', 'PROMPT = " "'), base=SD3

@@ -11,7 +11,7 @@ from unirl.distributed.tensor.batch import Batch
 from unirl.models.types.bundle import Bundle
 from unirl.models.types.pipeline import Pipeline
 
-from adapterkit.hosts.policy import TransportError
+from adapterkit.errors import CannotRun
 from adapterkit.project.importing import make_importable
 from adapterkit.project.package import Package
 
@@ -40,7 +40,7 @@ def import_package(package: Package) -> Classes:
         found = [each for each in classes if fits(each)]
         own = [each for each in found if f"{each.__module__}.".startswith(f"{package.module}.")]
         if not found:
-            raise TransportError(f"the package has no {what}")
+            raise CannotRun(f"it has no {what}, and so cannot be run as a model of its own")
         # Of a base class and its subclass, the subclass is the one to run.
         return max(own or found, key=lambda each: len(each.__mro__))
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from torchvision.transforms.functional import to_tensor
 from unirl.sde.kernels import CPSSDEStrategy, DanceSDEStrategy, FlowSDEStrategy
 from unirl.types.primitives import Image, Images, Texts
 from unirl.types.sample import Part, Sample
 from unirl.types.sampling import DiffusionSamplingParams
 
+from adapterkit.errors import CannotRun
 from adapterkit.hosts.model import choose_model
 from adapterkit.hosts.policy import NotDiffusion, Rollout, Setup, Transition, TransportError, Unsupported
 from adapterkit.hosts.unirl.classes import import_package
@@ -43,6 +44,8 @@ class UniRLPolicy:
         if classes.autoregressive:
             raise NotDiffusion("the package is autoregressive, not a diffusion model")
         self.model = choose_model(setup, find_family(classes))
+        if self.model.recipe.num_frames > 1:
+            raise CannotRun("it makes videos, and only UniRL's image packages can be run")
         stock = import_class(*self.model.pipeline.split(":"))
         self._has_true_cfg = "true_cfg_scale" in call_parameters(stock)
         if self.model.tiny:
@@ -67,8 +70,6 @@ class UniRLPolicy:
 
     def params(self, sampling: Sampling) -> Any:
         """New sampling params, completed as UniRL's trainer completes them. The engine adds the sigmas."""
-        if sampling.num_frames != 1:
-            raise Unsupported("only UniRL's image packages can be run, not its video packages")
         guidance = 1.0 if sampling.guidance_scale is None else sampling.guidance_scale
         params = DiffusionSamplingParams(
             height=sampling.height,
@@ -96,7 +97,8 @@ class UniRLPolicy:
         texts = Texts(texts=[row.prompt for row in rows])
         parts = [Part.input([f"row{index}" for index in range(len(rows))], primitives={"text": texts})]
         if rows[0].images:
-            images = Images.from_list([Image(pixels=to_tensor(row.images[0].convert("RGB"))) for row in rows])
+            arrays = (np.array(row.images[0].convert("RGB")) for row in rows)
+            images = Images.from_list([Image(pixels=torch.from_numpy(each).permute(2, 0, 1) / 255) for each in arrays])
             parts.append(parts[0].input_child({"image": images}))
         return Sample.request(*parts).fork(group_size, sampling_params=params)
 

@@ -2,10 +2,8 @@ import pytest
 
 from adapterkit.contracts import CONTRACTS
 from tests.corpus.edits import Edit, apply_edits
-from tests.corpus.unirl_faults import FAULTS, SOUND_DEFERRED_WRITE, pipeline
+from tests.corpus.unirl_faults import FAULTS, SOUND_DEFERRED_WRITE, VIDEO, pipeline
 from tests.corpus.unirl_packages import IMAGE, LANGUAGE, failures, import_unirl, write_package
-
-each_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 
 
 @pytest.fixture
@@ -14,7 +12,7 @@ def edited(tmp_path):
     return lambda base, *edits: apply_edits(write_package(tmp_path, base), edits)
 
 
-@each_fault
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_the_contract_that_names_the_cause_rejects_the_fault(fault, edited):
     found = failures(edited(fault.base, *fault.edits), "--select", fault.contract)
     assert list(found) == [fault.contract]
@@ -22,7 +20,7 @@ def test_the_contract_that_names_the_cause_rejects_the_fault(fault, edited):
 
 
 @pytest.mark.full
-@each_fault
+@pytest.mark.parametrize("fault", [each for each in FAULTS if each.base != VIDEO], ids=lambda fault: fault.name)
 def test_the_whole_suite_gives_the_fault_one_headline(fault, edited):
     assert list(failures(edited(fault.base, *fault.edits), "--examples", 1)) == [fault.contract]
 

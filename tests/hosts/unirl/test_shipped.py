@@ -21,8 +21,11 @@ def test_only_the_real_faults_are_reported(name):
     assert set(failures(shipped(name), "--examples", 1)) == VERDICTS[name]
 
 
-@pytest.mark.parametrize("name", ["hunyuan_video15", "qwen_vl"])
-def test_a_package_of_no_known_family_asks_for_its_checkpoint(name):
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("hunyuan_video15", "--model"), ("qwen_vl", "--model"), ("wan21", "videos"), ("pe", "a model of its own")],
+)
+def test_a_package_that_cannot_be_run_is_told_why(name, reason):
     finished = run_cli("verify", shipped(name))
     assert finished.code == 2
-    assert "--model" in finished.stdout + finished.stderr
+    assert reason in finished.stdout + finished.stderr
