@@ -7,7 +7,7 @@ import torch
 from adapterkit.calls import compare
 from adapterkit.contracts.cases import BATCH
 from adapterkit.contracts.condition import condition_tokens
-from adapterkit.contracts.definition import Violation, contract
+from adapterkit.contracts.definition import NotApplicable, Violation, contract
 from adapterkit.contracts.package import VERL_OMNI
 from adapterkit.contracts.properties import for_cases, is_refusal, require_same
 from adapterkit.contracts.trial import TOLERANCE, Trial
@@ -40,6 +40,11 @@ def batch_independence(trial: Trial) -> None:
             require_same(difference, message, trial.subject.training_code("prepare_model_inputs"))
 
 
+def needs_parallel_plan(trial: Trial) -> None:
+    if not getattr(trial.policy.module, "_cp_plan", None):
+        raise NotApplicable("diffusers cannot run this transformer with sequence parallelism")
+
+
 def replay_with_sp(trial: Trial, sp_size: int) -> torch.Tensor | None:
     """The mean, with the text padded for `sp_size` ranks, or None if the package refuses that size."""
     try:
@@ -63,6 +68,7 @@ def sp_padding(trial: Trial) -> None:
 
     The training engine adds that padding, which the rollout never saw.
     """
+    needs_parallel_plan(trial)
     for sp_size in SP_SIZES:
         if (padded := replay_with_sp(trial, sp_size)) is not None:
             difference = compare(f"sp_size {sp_size}, mean", trial.replays[0].transition.mean, padded, TOLERANCE)

@@ -5,15 +5,13 @@ from __future__ import annotations
 import multiprocessing
 import tempfile
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from adapterkit.calls import compare
-from adapterkit.contracts.batch import replay_with_sp
+from adapterkit.contracts.batch import needs_parallel_plan, replay_with_sp
 from adapterkit.contracts.cases import BATCH
 from adapterkit.contracts.definition import NotApplicable, Violation, contract
 from adapterkit.contracts.package import VERL_OMNI
@@ -40,13 +38,12 @@ def sequence_parallel(trial: Trial) -> None:
     """
     if trial.subject.setup.device != "cpu":
         raise NotApplicable("the two ranks run on the CPU")
-    if not getattr(trial.policy.module, "_cp_plan", None):
-        raise NotApplicable("diffusers has no context-parallel plan for this transformer")
+    needs_parallel_plan(trial)
     if replay_with_sp(trial, RANKS) is None:
         raise NotApplicable(f"the package refuses sp_size {RANKS} for this case")
     folder = Path(tempfile.mkdtemp(dir=trial.subject.setup.workdir))
     fork = multiprocessing.get_context("fork")
-    with _no_process_group():
+    with trial.subject.verl.engine.without_process_groups():
         ranks = [fork.Process(target=_run_rank, args=(trial, rank, folder)) for rank in range(RANKS)]
         for process in ranks:
             process.start()
@@ -59,16 +56,6 @@ def sequence_parallel(trial: Trial) -> None:
     for name, tolerance in (("mean", TOLERANCE), ("gradient", GRADIENT_TOLERANCE)):
         difference = compare(name, one[name], two[name], tolerance)
         require_same(difference, f"the {name} on {RANKS} ranks is not that on one", trial.subject.verl.training_adapter)
-
-
-@contextmanager
-def _no_process_group() -> Iterator[None]:
-    """A child cannot leave a group that it inherited, since the group's threads do not survive the fork."""
-    dist.destroy_process_group()
-    try:
-        yield
-    finally:
-        dist.init_process_group("gloo", store=dist.HashStore(), world_size=1, rank=0)
 
 
 def _run_rank(trial: Trial, rank: int, folder: Path) -> None:

@@ -46,7 +46,7 @@ def follow(
         set_own_timesteps(*args, **kwargs)
         own_sigmas.append(scheduler.sigmas.cpu())
         scheduler.sigmas = torch.cat([sigmas[:spare], sigmas]).to(scheduler.sigmas)
-        scheduler.timesteps = (scheduler.sigmas[:-1] * scheduler.config.num_train_timesteps).to(scheduler.timesteps)
+        scheduler.timesteps = scheduler.sigmas[:-1].to(scheduler.timesteps.device) * scheduler.config.num_train_timesteps
 
     def prepare_latents(*args: Any, **kwargs: Any) -> Any:
         own = prepare_own_latents and prepare_own_latents(*args, **kwargs)

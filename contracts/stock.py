@@ -41,7 +41,7 @@ class Stock:
     @cached_property
     def engine_departure(self) -> Difference | None:
         """How stock vLLM-Omni differs from diffusers, if it does and the package sides with it."""
-        trial = self.subject.trial(Case())
+        trial = self.subject.trial(Case(guidance_scale=1.0))
 
         def first_call(pipeline: Any, run: Callable[[Row, Sampling], torch.Tensor]) -> Any:
             return evaluations(self._follow(trial, 0, pipeline, run).steps[trial.first_step(0)].calls)

@@ -23,6 +23,9 @@ def preload(packages: Sequence[Package], device: str, require_real_host: bool = 
     """
     # Asking the driver's management library, unlike asking CUDA, leaves this process able to fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    if device == "cpu":
+        # With a GPU in sight, autograd starts threads for it, after which a process cannot fork ranks.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Collecting garbage among millions of new, long-lived objects only slows the imports.
     gc.disable()
     try:

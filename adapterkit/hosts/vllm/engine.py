@@ -57,6 +57,17 @@ class Engine:
         ):
             yield
 
+    @contextmanager
+    def without_process_groups(self) -> Iterator[None]:
+        """For forking ranks: a child cannot leave a group that it inherited, whose threads do not survive the fork."""
+        parallel_state.destroy_model_parallel()
+        parallel_state.destroy_distributed_environment()
+        try:
+            yield
+        finally:
+            with self.context():
+                _start_process_groups(self.device)
+
     def generate(self, requests: Sequence[OmniDiffusionRequest], mode: Mode = "single") -> list[OmniRequestOutput]:
         prepared = [self.prepare(request) for request in requests]
         return [self.finish(*pair) for pair in zip(prepared, self.execute(prepared, mode), strict=True)]
