@@ -2,7 +2,6 @@
 
 import shlex
 import tempfile
-import time
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -85,7 +84,7 @@ def _try_out(made: "Draft") -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         plan.write(Path(scratch), made.standalone(Path(scratch)).files())
-        report = verify([Path(scratch)], Options(select=TRIAL_CONTRACTS, examples=2), time.monotonic(), lambda _: None)
+        report = verify([Path(scratch)], Options(select=TRIAL_CONTRACTS, examples=2))
     failures = [f"{each.id}: {each.message}\n{each.evidence}" for each in report.results if each.status == "failed"]
     if made.profile and (problems := failures or report.errors):
         typer.echo(made.profile.to_json(), nl=False)

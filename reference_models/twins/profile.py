@@ -110,6 +110,8 @@ class Fixups(Record):
     """The factory of the port's own pre-processing."""
     single_image: bool = False
     """The port takes an image, and refuses a list."""
+    image_encoder_method: Name | None = None
+    """A method to which the port gives the resized image, where diffusers gives the original."""
     forward_arguments: tuple[Name, ...] = ()
     """Sampling settings that the port reads from the arguments of `forward` alone."""
     attributes: dict[Attribute, Constant] = {}

@@ -70,9 +70,6 @@ class Conventions:
     def after_step(self, latents):
         return latents
 
-    def prepare_latents(self, shape, dtype, generator):
-        return randn_tensor(shape, generator, dtype=dtype)
-
     def encode(self, prompt, count):
         ids = self.tokenizer(self.frame(prompt), padding="max_length", truncation=True, max_length=48).input_ids
         return self.text_encoder(torch.tensor([ids]))[0].repeat(count, 1, 1)
@@ -80,7 +77,7 @@ class Conventions:
     def sample(self, prompt, negative, image, height, width, steps, scale, count, generator, output_type):
         captions = [self.encode(text, count) for text in ([negative or "", prompt] if scale > 1 else [prompt])]
         rows, columns, dtype = height // 16, width // 16, captions[0].dtype
-        latents = self.prepare_latents((count, rows * columns, 64), dtype, generator)
+        latents = randn_tensor((count, rows * columns, 64), generator, dtype=dtype)
         pixels = VaeImageProcessor().preprocess(image, height, width).to(self.vae.dtype)
         condition = nn.functional.pixel_unshuffle(self.vae.encode(pixels).latent_dist.mode(), 2).flatten(2).mT
         places = torch.cartesian_prod(torch.arange(2), torch.arange(rows), torch.arange(columns)).chunk(2)

@@ -26,6 +26,9 @@ def trace_profile(twin: Path, pipeline: str, rollout_base: str, edit: bool | Non
         fields = _traced_fields(lab)
     except Unsupported as error:
         raise CannotRun(f"adapterkit cannot express {pipeline}: it {error}") from error
+    except (LookupError, AttributeError, TypeError, ValueError, RuntimeError) as error:
+        # No list of refusals covers all that a stranger's pipeline may pass or return.
+        raise CannotRun(f"adapterkit cannot follow what {pipeline} does ({type(error).__name__}: {error})") from error
     if family := min(related, key=lambda each: each.takes_images != bool(lab.images), default=None):
         fields["fixups"] = family.fixups
         if fields["recipe"].max_prompt_embed_length == ROOM_FOR_IMAGE_TOKENS and family.takes_images:
