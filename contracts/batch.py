@@ -7,8 +7,7 @@ import torch
 from adapterkit.calls import compare
 from adapterkit.contracts.cases import BATCH
 from adapterkit.contracts.condition import condition_tokens
-from adapterkit.contracts.definition import NotApplicable, Violation, contract
-from adapterkit.contracts.package import VERL_OMNI
+from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.properties import for_cases, is_refusal, require_same
 from adapterkit.contracts.trial import TOLERANCE, Trial
 

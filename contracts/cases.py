@@ -17,7 +17,7 @@ from adapterkit.records import Recipe, Row, Sampling, SdeType
 
 DEFAULT_EXAMPLES = 3
 LARGEST_NUMBER = 1024
-WORDS = "make the sky red paint a small boat beside two green trees under soft morning light with café".split()
+WORDS = "make the sky red paint a small boat beside two green trees under soft morning light with café"
 Size = tuple[int, int]
 """(height, width)"""
 
@@ -120,7 +120,7 @@ class Case:
 
 
 def _text(draw: random.Random, words: int) -> str:
-    return " ".join(draw.choices(WORDS, k=words)).capitalize() + "."
+    return " ".join(draw.choices(WORDS.split(), k=words)).capitalize() + "."
 
 
 def _image(draw: random.Random, size: Size) -> PIL.Image.Image:
@@ -186,7 +186,7 @@ def drawn(seed: int, examples: int) -> list[Case]:
     def collect(case: Case) -> None:
         found.append(case)
 
-    # Hypothesis mixes in constants from whatever source is imported, which would make a seed mean other cases elsewhere.
+    # Hypothesis mixes in constants from whatever source is imported, so a seed would mean other cases elsewhere.
     with patch.object(providers, "_get_local_constants", getattr(providers, "Constants", None), create=True):
         hypothesis.seed(seed)(settings(hypothesis.given(cases())(collect)))()
     return found[1:]  # the first is always the simplest

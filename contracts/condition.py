@@ -8,9 +8,8 @@ import torch
 
 from adapterkit.calls import compare, evaluations
 from adapterkit.contracts.cases import Case
-from adapterkit.contracts.definition import NotApplicable, Violation, contract
+from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.mismatches import forbid, replay_against_rollout, rollout_against_stock
-from adapterkit.contracts.package import VERL_OMNI
 from adapterkit.contracts.properties import for_cases, is_refusal, require_same
 from adapterkit.contracts.trial import TOLERANCE, Trial
 from adapterkit.contracts.wire import arguments_of, replay_without
@@ -63,7 +62,7 @@ def condition_required(trial: Trial) -> None:
 def condition_keys(trial: Trial) -> None:
     """`prepare_condition` finds its condition among the keys that the rollout really returns.
 
-    A test that builds its own micro-batch uses the training side's names, and so passes whatever the rollout calls them.
+    A test that builds its own micro-batch uses training's names, and so passes whatever the rollout calls them.
     """
     trial.subject.needs_images()
     data = trial.subject.verl.micro_batch(trial.rollout).data
@@ -133,8 +132,8 @@ def cfg_condition(trial: Trial) -> None:
 
 @contract(
     "position-metadata",
-    remedy="Return the stock pipeline's shapes or position ids from the rollout, and pass them to both CFG branches. Do "
-    "not infer a grid from a token count.",
+    remedy="Return the stock pipeline's shapes or position ids from the rollout, and pass them to both CFG branches. "
+    "Do not infer a grid from a token count.",
     after=("replay-runs", "window-alignment"),
 )
 @for_cases()

@@ -79,7 +79,7 @@ def _layers_that_learn(trial: Trial) -> set[str]:
     call = trial.replays[0].calls[0]
     arguments = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(stock.device), call.arguments)
     with torch.enable_grad():
-        output = sum(each.square().sum() for each in stock(**arguments)[0])
+        output = torch.stack([each.square().sum() for each in stock(**arguments)[0]]).sum()
     names, weights = zip(*stock.named_parameters(), strict=True)
     found = zip(names, torch.autograd.grad(output, weights, allow_unused=True), strict=True)
     return {name.rpartition(".")[0] for name, slope in found if slope is not None and slope.any()}
@@ -98,8 +98,8 @@ def _measured_slope(trial: Trial, slopes: dict[torch.nn.Parameter, torch.Tensor]
 
 @contract(
     "lora-sync",
-    remedy="Give the rollout adapter a `map_lora_update_to_engine(tensors, peft_config)` that renames each layer to the "
-    "engine's name for it and keeps alpha. vLLM-Omni often calls `to_out.0` just `to_out`.",
+    remedy="Give the rollout adapter a `map_lora_update_to_engine(tensors, peft_config)` that renames each layer to "
+    "the engine's name for it and keeps alpha. vLLM-Omni often calls `to_out.0` just `to_out`.",
     after=("replay-transition",),
 )
 @for_cases(SMALL)

@@ -9,9 +9,8 @@ import torch
 from adapterkit.calls import Evaluation, call_of, closest, compare, evaluations, record_calls, unmatched
 from adapterkit.contracts.batch import STAGGERED
 from adapterkit.contracts.cases import BATCH, Case
-from adapterkit.contracts.definition import NotApplicable, Violation, contract
+from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.mismatches import kind_of, used_branches
-from adapterkit.contracts.package import VERL_OMNI
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.replay import require_same_scores
 from adapterkit.contracts.trajectory import trajectory_shape

@@ -9,14 +9,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from adapterkit.contracts.definition import NotApplicable, Violation, contract
+from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 
 if TYPE_CHECKING:
     from adapterkit.contracts.subject import Subject
     from adapterkit.hosts.verl_omni.adapters import Adapters
 
 FILES = ("__init__.py", "diffusers_training_adapter.py", "vllm_omni_rollout_adapter.py")
-VERL_OMNI = ("verl-omni",)
 
 
 def _adapters(subject: Subject) -> Adapters:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 from adapterkit.calls import compare
 from adapterkit.contracts.batch import needs_parallel_plan, replay_with_sp
 from adapterkit.contracts.cases import BATCH
-from adapterkit.contracts.definition import NotApplicable, Violation, contract
-from adapterkit.contracts.package import VERL_OMNI
+from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.trial import TOLERANCE, Trial
 
@@ -73,7 +73,7 @@ def _run_rank(trial: Trial, rank: int, folder: Path) -> None:
     try:
         dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), world_size=RANKS, rank=rank)
         one = replay(1)
-        mesh = dist.init_device_mesh("cpu", (1, RANKS), mesh_dim_names=("ring", "ulysses"))
+        mesh = init_device_mesh("cpu", (1, RANKS), mesh_dim_names=("ring", "ulysses"))
         module.set_attention_backend("native")  # type: ignore[operator]
         module.enable_parallelism(config=ContextParallelConfig(ulysses_degree=RANKS, mesh=mesh))  # type: ignore[operator]
         two = replay(RANKS)

@@ -61,7 +61,7 @@ class Property:
             raise skipped[0]
 
     def _attempt(self, subject: Subject, case: Case) -> None:
-        """A package may refuse any geometry but the plainest; the rest of the case is then tried on one that it takes."""
+        """A package may refuse any geometry but the plainest; the rest of the case is then tried on that one."""
         attempts = dict.fromkeys([case, case.but(size=case.image_size), case.but(size=SQUARE, image_size=SQUARE)])
         for attempt in attempts:
             try:

@@ -46,10 +46,12 @@ def follow(
         set_own_timesteps(*args, **kwargs)
         own_sigmas.append(scheduler.sigmas.cpu())
         scheduler.sigmas = torch.cat([sigmas[:spare], sigmas]).to(scheduler.sigmas)
-        scheduler.timesteps = scheduler.sigmas[:-1].to(scheduler.timesteps.device) * scheduler.config.num_train_timesteps
+        scheduler.timesteps = (
+            scheduler.sigmas[:-1].to(scheduler.timesteps.device) * scheduler.config.num_train_timesteps
+        )
 
     def prepare_latents(*args: Any, **kwargs: Any) -> Any:
-        own = prepare_own_latents and prepare_own_latents(*args, **kwargs)
+        own: Any = prepare_own_latents and prepare_own_latents(*args, **kwargs)
         return (stored(0, own[0]), *own[1:]) if isinstance(own, tuple) else stored(0, own)
 
     def step(model_output: torch.Tensor, timestep: Any, sample: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

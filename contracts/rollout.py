@@ -10,9 +10,8 @@ import torch
 
 from adapterkit.calls import compare, evaluations
 from adapterkit.contracts.cases import GUIDED, Case
-from adapterkit.contracts.definition import NotApplicable, Violation, contract
+from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.mismatches import forbid, mismatches, rollout_against_stock
-from adapterkit.contracts.package import VERL_OMNI
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.reference import in_layout
 from adapterkit.contracts.trial import LOG_PROB_TOLERANCE, TOLERANCE, Trial

@@ -9,8 +9,7 @@ import torch
 
 from adapterkit.calls import compare
 from adapterkit.contracts.cases import Case
-from adapterkit.contracts.definition import NotApplicable, Violation, contract
-from adapterkit.contracts.package import VERL_OMNI
+from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.trial import Trial
 from adapterkit.contracts.wire import arguments_of

@@ -9,9 +9,8 @@ import torch
 from adapterkit.calls import compare
 from adapterkit.contracts import replay, rollout, trajectory
 from adapterkit.contracts.cases import GUIDED, TALL, WIDE, Case
-from adapterkit.contracts.definition import NotApplicable, Violation, contract
+from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.mismatches import forbid, rollout_against_stock
-from adapterkit.contracts.package import VERL_OMNI
 from adapterkit.contracts.properties import for_cases
 from adapterkit.contracts.trial import TOLERANCE, Trial
 

@@ -11,8 +11,7 @@ import torch
 
 from adapterkit.calls import compare, evaluations, record_calls, unmatched
 from adapterkit.contracts.cases import GUIDED, Case
-from adapterkit.contracts.definition import NotApplicable, Violation, contract
-from adapterkit.contracts.package import VERL_OMNI
+from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.properties import for_cases
 from adapterkit.contracts.trial import TOLERANCE, Trial
 
@@ -41,8 +40,8 @@ def arguments_of(trial: Trial, sample: int = 0) -> dict[str, Any]:
 
 @contract(
     "condition-delivery",
-    remedy="For a checkpoint with a processor, write processor/config.json in prepare_processor_files. For one without, "
-    "register an agent loop that sends the dataset's images.",
+    remedy="For a checkpoint with a processor, write processor/config.json in prepare_processor_files. For one "
+    "without, register an agent loop that sends the dataset's images.",
     after=("loads",),
     hosts=VERL_OMNI,
 )
@@ -111,7 +110,7 @@ def batch_axis(trial: Trial) -> None:
     [output] = trial.subject.verl.engine.generate([server.engine_request(arguments_of(trial))])
     fields = {**server.returned_fields(output), "trajectory_log_probs": output.trajectory_log_probs}
     for key, value in fields.items():
-        is_cut = (isinstance(value, list | tuple) or getattr(value, "ndim", 0)) and len(value) > 1
+        is_cut = (isinstance(value, list | tuple) or getattr(value, "shape", ()) != ()) and len(value) > 1
         if is_cut and (key == "trajectory_log_probs" or _training_reads(trial, key)):
             shape = tuple(getattr(value, "shape", (len(value),)))
             raise Violation(f"the server cuts `{key}` to its first element", f"one sample's has shape {shape}")

@@ -1,12 +1,13 @@
 """RL frameworks, each behind the `Policy` seam. Importing this loads no heavy library."""
 
-import gc
+import logging
 import os
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
 from adapterkit.errors import CannotRun
+from adapterkit.hosts.imports import fast_imports
 from adapterkit.hosts.policy import Policy, Setup
 from adapterkit.project.package import Package
 from adapterkit.records import Host
@@ -26,20 +27,18 @@ def preload(packages: Sequence[Package], device: str, require_real_host: bool = 
     if device == "cpu":
         # With a GPU in sight, autograd starts threads for it, after which a process cannot fork ranks.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    # Collecting garbage among millions of new, long-lived objects only slows the imports.
-    gc.disable()
-    try:
-        if device == "cuda" and not import_module("torch").cuda.is_available():
+    with fast_imports():
+        import torch
+
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
+        if device == "cuda" and not torch.cuda.is_available():
             raise CannotRun("--device cuda was asked for, but torch finds no GPU on this machine")
         for host in dict.fromkeys(package.host for package in packages):
             _host_module(host).preload([each for each in packages if each.host == host], device, require_real_host)
-        for library in ("diffusers", "transformers"):
-            logging = import_module(f"{library}.utils.logging")
-            logging.set_verbosity_error()
-            logging.disable_progress_bar()
-    finally:
-        gc.freeze()
-        gc.enable()
+    for library in ("diffusers", "transformers"):
+        settings = import_module(f"{library}.utils.logging")
+        settings.set_verbosity_error()
+        settings.disable_progress_bar()
 
 
 def open_policy(setup: Setup) -> Policy:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
@@ -54,6 +55,9 @@ class Settings(_Table):
 
     def apply(self, package: Package, file: Path) -> Package:
         """The package with these settings, which were read from `file`."""
+        for entry in get_close_matches(package.name, self.packages, 1, cutoff=0.9):
+            if entry != package.name and not any(entry in folders for _, folders, _ in os.walk(file.parent)):
+                raise CannotRun(f"{file}: tool.adapterkit.packages.{entry}: no such folder; is it {package.name}?")
         own = self.packages.get(package.name) or PackageSettings.model_validate({})
         return replace(
             package,

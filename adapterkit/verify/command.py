@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from adapterkit.errors import CannotRun
+from adapterkit.hosts.imports import fast_imports
 from adapterkit.verify.destination import Destination
 from adapterkit.verify.options import Options
 
@@ -20,8 +21,9 @@ def run(paths: Sequence[Path], options: Options, format: str, output: Path | Non
         signal.signal(number, lambda number, frame: sys.exit(128 + number))
     with Destination(format, output) as destination:
         destination.show_status("Loading the libraries")
-        from adapterkit.verify.runner import verify
-        from adapterkit.verify.watch import Watch
+        with fast_imports():
+            from adapterkit.verify.runner import verify
+            from adapterkit.verify.watch import Watch
 
         if watching:
             Watch(paths, options, destination).run()

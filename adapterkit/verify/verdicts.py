@@ -67,7 +67,9 @@ def _headline(id: str, outcomes: Mapping[str, Outcome]) -> str:
     seen = [id]
     while (cause := _explanation(seen[-1], outcomes)) and cause not in seen:
         seen.append(cause)
-    return seen[-1] if cause is None else min(seen[seen.index(cause) :], key=list(outcomes).index)
+    headline = seen[-1] if cause is None else min(seen[seen.index(cause) :], key=list(outcomes).index)
+    # Folded under a known failure, a second fault would pass unseen.
+    return id if outcomes[id].kind == "failed" and headline in CONTRACTS[id].despite else headline
 
 
 def _explanation(id: str, outcomes: Mapping[str, Outcome]) -> str | None:

@@ -93,3 +93,11 @@ def test_a_package_outside_the_project_takes_the_current_folders_settings(packag
 def test_bad_settings_name_their_cause(package_with, toml, cause):
     with pytest.raises(CannotRun, match=re.escape(cause)):
         package_with(f"[tool.adapterkit]\n{toml}")
+
+
+def test_a_misspelt_entry_is_not_passed_over(tmp_path):
+    (tmp_path / "my_edit_flow_grpo").mkdir()
+    (tmp_path / "my_edit_flow_grpo/diffusers_training_adapter.py").touch()
+    (tmp_path / "pyproject.toml").write_text("[tool.adapterkit.packages.my_edit_flowgrpo]\nmodel = './mine'")
+    with pytest.raises(CannotRun, match="no such folder; is it my_edit_flow_grpo"):
+        find_packages([tmp_path])

@@ -94,3 +94,10 @@ def test_exit_status(outcomes, settings, code):
 
 def test_a_package_that_could_not_run_outranks_anothers_failure():
     assert report(progress(dict(root=FAILED)), progress(dict(root=REFUSED))).exit_code == 2
+
+
+def test_a_known_fault_that_both_sides_share_does_not_hide_that_they_differ():
+    outcomes = dict.fromkeys(["prompt-embeddings", "sde-step", "replay-parity"], FAILED)
+    found = report(progress(outcomes, known_failures={"prompt-embeddings": "another template, on purpose"}))
+    assert [result.status for result in found.packages[0].results] == ["known", "skipped", "failed"]
+    assert found.exit_code == 1

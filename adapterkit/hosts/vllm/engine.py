@@ -139,7 +139,8 @@ def _start_process_groups(device: torch.device) -> None:
     joined = torch.distributed.is_initialized()
     size, rank = (torch.distributed.get_world_size(), torch.distributed.get_rank()) if joined else (1, 0)
     if not joined:
-        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), world_size=1, rank=0)
+        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+        torch.distributed.init_process_group("gloo", store=store, world_size=1, rank=0)
     parallel_state.init_distributed_environment(size, rank, local_rank=device.index or 0, backend="gloo")
     parallel_state.initialize_model_parallel(data_parallel_size=size, backend="gloo")
 
