@@ -19,11 +19,10 @@ def recompute_blocks(module: torch.nn.Module) -> None:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
-def compile_blocks(module: torch.nn.Module, cuda_graphs: bool) -> None:
+def compile_blocks(module: torch.nn.Module) -> None:
     """Blocks of one kind share their compiled code, so this costs a few blocks' compilation, whatever the depth."""
     # Each kind of block needs a variant for each gradient mode and for prompts of changing length.
     torch._dynamo.config.recompile_limit = 64
-    # A CUDA graph fits one shape, and recording one for each length of prompt would cost more than it saves.
-    options = {"triton.cudagraphs": cuda_graphs, "triton.cudagraph_skip_dynamic_graphs": True}
     for block in repeated_blocks(module):
-        block.forward = torch.compile(block.forward, options=dict(options))
+        # Launching a block's kernels takes about as long as running them, so the checks between them count.
+        block.forward = torch.compile(block.forward, options={"size_asserts": False})

@@ -63,11 +63,10 @@ def speed_up(
         if shared and doubled:
             keeps_the_samples(engine_copy, "forward", paired, "Each CFG branch stays a call of its own")
     keeps_the_samples(policy, "groups_requests", True, "Each sample stays a request of its own")
-    stays_put = shared and not sharded  # Otherwise the weights may be gathered or fetched anew for each call.
-    if stays_put:
+    if shared and not sharded:  # Otherwise the base weights may be elsewhere between calls.
         merge(lora)
     if settings.compile:
-        compile_blocks(module.train(), cuda_graphs=stays_put and policy.setup.device == "cuda")
+        compile_blocks(module.train())
     return shared
 
 
@@ -85,7 +84,6 @@ def _doubled_by_replay(policy: Policy, rollout: Rollout, sampled: Call) -> set[s
 
 def _calling(module: torch.nn.Module, with_gradients: bool) -> Forward:
     def forward(**arguments: Any) -> Any:
-        torch.compiler.cudagraph_mark_step_begin()
         with torch.set_grad_enabled(with_gradients):
             return tree_map_only(torch.Tensor, torch.detach, module(**arguments, return_dict=False))
 

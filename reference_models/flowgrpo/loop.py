@@ -92,7 +92,7 @@ class Trainer:
         metrics["reward_std"] = all_rewards.std(dim=1).mean().item()
 
         for epoch in range(settings.epochs):
-            self.lora.optimizer.zero_grad(set_to_none=False)
+            self.lora.optimizer.zero_grad()
             measured = self.backward(batches, advantages)
             if epoch:  # Only the first pass scores the policy that drew the samples.
                 del measured["ratio_max_error"]
@@ -132,7 +132,6 @@ class Trainer:
         for batch, advantage in zip(batches, advantages, strict=True):
             assert batch.rollout.log_probs is not None
             for column, sampled_log_prob in enumerate(batch.rollout.log_probs.to(advantage.device).T):
-                torch.compiler.cudagraph_mark_step_begin()
                 if settings.kl_weight:
                     with torch.no_grad(), self.lora.disabled():
                         reference = self.policy.replay(batch.rollout, column)

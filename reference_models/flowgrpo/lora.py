@@ -17,9 +17,6 @@ class Lora:
     def __init__(self, module: torch.nn.Module, learning_rate: float) -> None:
         self.layers = [layer for layer in module.modules() if isinstance(layer, LoraLayer)]
         self.parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        for weight in self.parameters.values():
-            # Autograd would otherwise keep the first gradient's memory, which a CUDA graph goes on to overwrite.
-            weight.grad = torch.zeros_like(weight)
         self.optimizer = torch.optim.AdamW(self.parameters.values(), learning_rate, weight_decay=WEIGHT_DECAY)
 
     def clip_gradients(self) -> float:

@@ -18,11 +18,10 @@ def merge(lora: Lora) -> None:
 
     def renew(*_: object) -> None:
         for layer in layers:
-            layer.renew(noise(layer.merged_weight.shape, layer.merged_weight.device))
+            layer.renew(noise(layer.weight.shape, layer.weight.device))
 
     for layer in layers:
         layer.__class__ = MergedLinear
-        layer.register_buffer("merged_weight", torch.empty_like(layer.base_layer.weight), persistent=False)
     renew()
     lora.optimizer.register_step_post_hook(renew)
 
@@ -38,22 +37,22 @@ def round_without_bias(exact: torch.Tensor, noise: torch.Tensor) -> torch.Tensor
 
     Rounding to the nearest would drop every change under half of bf16's spacing, which early in a run is most of them.
     """
-    return (exact.view(torch.int32) + noise).view(torch.bfloat16)[..., 1::2]
+    return (exact.view(torch.int32) + noise).view(torch.bfloat16)[..., 1::2].contiguous()
 
 
 class MergedLinear(Linear):
     @torch.no_grad()
     def renew(self, noise: torch.Tensor) -> None:
-        """In place, since CUDA graphs hold the weight's address."""
         base, down, up = self.base_layer.weight, self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight
         exact = torch.addmm(base.float(), up, down, alpha=self.scaling[ADAPTER])
-        self.merged_weight.copy_(round_without_bias(exact, noise) if base.dtype == torch.bfloat16 else exact)
+        weight = round_without_bias(exact, noise) if base.dtype == torch.bfloat16 else exact
+        self.operands = weight, down.to(base.dtype), up.to(base.dtype)
 
     def forward(self, x: torch.Tensor) -> Any:
         if self.disable_adapters:
             return self.base_layer(x)
-        down, up = self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight
-        return _MergedProduct.apply(x, down, up, self.merged_weight, self.base_layer.bias, self.scaling[ADAPTER])
+        learned = self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight
+        return _MergedProduct.apply(x, *learned, *self.operands, self.base_layer.bias, self.scaling[ADAPTER])
 
 
 class _MergedProduct(torch.autograd.Function):
@@ -61,14 +60,14 @@ class _MergedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        x, down, up, merged_weight, bias, ctx.scale = inputs
-        ctx.save_for_backward(x, down, up, merged_weight)
-        return torch.nn.functional.linear(x, merged_weight, bias)
+        x, _learned_down, _learned_up, weight, down, up, bias, ctx.scale = inputs
+        ctx.save_for_backward(x, weight, down, up)
+        return torch.nn.functional.linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        x, down, up, merged_weight = (tensor.to(gradient.dtype) for tensor in ctx.saved_tensors)
+        x, weight, down, up = (tensor.to(gradient.dtype) for tensor in ctx.saved_tensors)
         inputs, outputs = x.flatten(0, -2), gradient.flatten(0, -2)
         down_gradient = ((outputs @ up).T @ inputs).float() * ctx.scale
         up_gradient = (outputs.T @ (inputs @ down.T)).float() * ctx.scale
-        return gradient @ merged_weight, down_gradient, up_gradient, None, None, None
+        return gradient @ weight, down_gradient, up_gradient, None, None, None, None, None

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 
-def frozen_weights(module: torch.nn.Module) -> list[torch.nn.Parameter]:
-    return [weight for name, weight in module.named_parameters() if ".lora_" not in name]
+def frozen_weights(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [weight for name, weight in (*module.named_parameters(), *module.named_buffers()) if ".lora_" not in name]
 
 
-def release(weights: list[torch.nn.Parameter], device: str) -> None:
+def release(weights: list[torch.Tensor], device: str) -> None:
     """Free the weights' memory. Their shape, dtype and device stay, since pipelines and LoRA managers read those."""
     for weight in weights:
         weight.data = torch.zeros((), dtype=weight.dtype, device=device).expand(weight.shape)

@@ -1,7 +1,7 @@
 """Time the trainer on one GPU, with random weights of real size: python -m tests.benchmarks.train_speed CASE
 
 sd3    SD3.5-Medium beside the flow_grpo baseline, and the two sides' gradients beside fp32
-edit   FLUX.2 Klein 4B editing, the fast path beside the plain one
+edit   FLUX.2 Klein 4B editing, the fast path beside the run's own second step, which is plain
 large  one step of Qwen-Image-Edit-Plus's 20 B transformer
 
 Without a GPU each case runs on the tiny twin, which only shows that the script works.
@@ -110,7 +110,7 @@ def compare_gradients(trainer, checkpoint):
     """The fast path and the baseline beside plain fp32, on one batch and the LoRA as trained."""
     (batch,) = trainer.roll_out(trainer.groups(1, slice(1)))
     advantages = torch.linspace(-1.5, 1.5, trainer.settings.batch_size, device=DEVICE)
-    trainer.lora.optimizer.zero_grad(set_to_none=False)
+    trainer.lora.optimizer.zero_grad()
     trainer.backward([batch], [advantages])
     columns = list(batch.old_log_probs)
     results = {"fast": (torch.stack(list(batch.old_log_probs.values())), flat_gradient(trainer.lora.parameters))}
@@ -181,19 +181,17 @@ def sd3(folder):
 def edit(folder):
     checkpoint = write_project("MyEditPipeline", "Flux2KleinPipeline", folder, DEVICE)
     peak_memory()
-    trainer = open_trainer(folder, checkpoint, options(384, group_size=2, batch_size=2, **FAST_RUN))
-    print("--no-fast")
-    settings = dataclasses.replace(trainer.settings, fast=False, steps=3)
-    plain = dataclasses.replace(trainer, settings=settings, folder=RunFolder(folder / "plain", False, True))
-    plain_seconds = run(plain, 2)
-    print("fast")
-    report(speed_up=plain_seconds / run(trainer, TIMED_STEPS))
+    trainer = open_trainer(
+        folder, checkpoint, options(384, group_size=2, batch_size=2, max_sequence_length=128, **FAST_RUN)
+    )
+    seconds = run(trainer, TIMED_STEPS)
+    report(speed_up=trainer.folder.history[PLAIN_STEPS - 1]["seconds"] / seconds)
 
 
 def large(folder):
     checkpoint = write_project("MyEditPipeline", "QwenImageEditPlusPipeline", folder, DEVICE, text_layers=2)
     peak_memory()
-    chosen = options(512, group_size=2, num_inference_steps=4, gradient_checkpointing=True)
+    chosen = options(512, group_size=2, num_inference_steps=3, gradient_checkpointing=True)
     trainer = open_trainer(folder, checkpoint, chosen)
     report(billion_parameters=sum(weight.numel() for weight in trainer.policy.module.parameters()) / 1e9)
     run(trainer, 1)
