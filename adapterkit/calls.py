@@ -143,8 +143,8 @@ def unmatched(expected: Sequence[Evaluation], actual: Sequence[Evaluation], tole
     return []
 
 
-def compare(name: str, expected: Any, actual: Any, tolerance: float) -> Difference | None:
-    """Tensors agree when no element is off by more than `tolerance` times the largest expected magnitude."""
+def compare(name: str, expected: Any, actual: Any, tolerance: float, scale: float = 0) -> Difference | None:
+    """Tensors agree within `tolerance` times the largest expected magnitude, or times `scale` if that is larger."""
     if not isinstance(expected, torch.Tensor) or not isinstance(actual, torch.Tensor):
         if isinstance(expected, torch.Tensor) or isinstance(actual, torch.Tensor) or not _equal(expected, actual):
             return Difference(name, f"expected {_describe(expected)}, got {_describe(actual)}")
@@ -155,7 +155,7 @@ def compare(name: str, expected: Any, actual: Any, tolerance: float) -> Differen
         return None
     expected, actual = expected.detach().cpu().double(), actual.detach().cpu().double()
     error = (actual - expected).abs().nan_to_num(nan=torch.inf)
-    limit = tolerance * expected.abs().max().item()
+    limit = tolerance * max(expected.abs().max().item(), scale)
     wrong = ~(error <= limit)
     if not wrong.any():
         return None

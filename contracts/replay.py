@@ -41,8 +41,7 @@ def require_same_scores(trial: Trial, replayed: torch.Tensor, message: str) -> N
     stored = trial.rollout.log_probs
     if stored is None:
         raise Violation("the rollout returns no log-probabilities although they were asked for")
-    largest = stored.abs().max().item()
-    difference = compare("log_prob", stored, replayed, LOG_PROB_TOLERANCE * max(1, 1 / max(largest, 1e-6)))
+    difference = compare("log_prob", stored, replayed, LOG_PROB_TOLERANCE, scale=1)
     require_same(difference, message, trial.subject.training_code("forward_and_sample_previous_step"))
 
 

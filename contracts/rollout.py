@@ -174,8 +174,8 @@ def decoded_output(trial: Trial) -> None:
     """
     where = trial.subject.rollout_code
     for actual, reference in zip(trial.rollout.media, trial.references, strict=True):
-        limit = PIXEL_TOLERANCE / max(1, int(reference.media.max()))
-        require_same(compare("pixels", reference.media, actual, limit), "the decoded output is not stock's", where)
+        difference = compare("pixels", reference.media, actual, PIXEL_TOLERANCE / 255, scale=255)
+        require_same(difference, "the decoded output is not the stock pipeline's", where)
 
 
 @contract(

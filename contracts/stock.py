@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -60,8 +61,17 @@ class Stock:
 
     @cached_property
     def _engine(self) -> tuple[Any, Callable[[Row, Sampling], torch.Tensor]]:
+        from adapterkit.reference_models.twins.stock import call_parameters
+
         engine = self.subject.verl.stock_engine()
-        return engine.pipeline, partial(self.subject.verl.generate_from_text, engine)
+
+        def run(row: Row, sampling: Sampling) -> torch.Tensor:
+            # A port may add a negative branch that the model was never meant to have.
+            has_negative = "negative_prompt" in call_parameters(self.pipeline)
+            row = row if has_negative else dataclasses.replace(row, negative_prompt=None)
+            return self.subject.verl.generate_from_text(engine, row, sampling)
+
+        return engine.pipeline, run
 
     def _run_diffusers(self, row: Row, sampling: Sampling) -> torch.Tensor:
         from adapterkit.reference_models.twins.stock import stock_arguments
