@@ -67,7 +67,7 @@ class Stock:
 
         def run(row: Row, sampling: Sampling) -> torch.Tensor:
             # A port may add a negative branch that the model was never meant to have.
-            has_negative = "negative_prompt" in call_parameters(self.pipeline)
+            has_negative = "negative_prompt" in call_parameters(type(self.pipeline))
             row = row if has_negative else dataclasses.replace(row, negative_prompt=None)
             return self.subject.verl.generate_from_text(engine, row, sampling)
 
