@@ -21,6 +21,7 @@ from adapterkit.reference_models.twins.profile import Profile
 from adapterkit.reference_models.twins.trace.lab import HEIGHT, OTHER_PROMPT, PROMPT, WIDTH, same
 
 FORWARD_SETTINGS = ("output_type", "max_sequence_length")
+USUAL_FUSED_LAYERS: dict[str, tuple[str, ...]] = {"to_qkv": ("to_q", "to_k", "to_v")}
 
 
 def with_port_fixups(profile: Profile, twin: Path) -> Profile:
@@ -32,7 +33,7 @@ def with_port_fixups(profile: Profile, twin: Path) -> Profile:
         shrink_pixel_areas()
         engine = Engine(twin, port, "cpu", torch.float32)
         fixups = {
-            "pre_process": _pre_process(port) or profile.fixups.pre_process,
+            "pre_process": _pre_process(port),
             "forward_arguments": tuple(x for x in FORWARD_SETTINGS if x in inspect.signature(port.forward).parameters),
             "undeclared_image_input": profile.takes_images and not getattr(port, "support_image_input", False),
             "attributes": {x: value for x, value in profile.fixups.attributes.items() if _has(engine.pipeline, x)},
@@ -57,9 +58,12 @@ def _has(owner: object, path: str) -> bool:
 
 
 def _pre_process(port: type) -> str | None:
-    """vLLM-Omni keeps a pipeline's pre-processing beside it, under a name of this form."""
-    names = (name for name in vars(sys.modules[port.__module__]) if re.fullmatch(r"get_\w*pre_process_func", name))
-    return next((f"{port.__module__}:{name}" for name in names), None)
+    """vLLM-Omni keeps the factory of a pipeline's pre-processing beside it, as a function of `od_config`."""
+    for base in port.__mro__:
+        for name, function in inspect.getmembers(sys.modules[base.__module__], inspect.isfunction):
+            if re.search("pre_?process", name) and list(inspect.signature(function).parameters) == ["od_config"]:
+                return f"{base.__module__}:{name}"
+    return None
 
 
 def _with_lora_route(profile: Profile, transformer: torch.nn.Module) -> Profile:
@@ -69,9 +73,8 @@ def _with_lora_route(profile: Profile, transformer: torch.nn.Module) -> Profile:
     targets = profile.recipe.lora_targets
     renames = {name: name.removesuffix(".0") for name in targets if name.endswith(".0") and not layers(name)}
     plain = tuple(name for name in targets if any(type(x) is torch.nn.Linear for x in layers(renames.get(name, name))))
-    fused = {} if getattr(transformer, "stacked_params_mapping", None) else profile.fixups.fused_layers
-    if not fused and layers("to_qkv") and not getattr(transformer, "stacked_params_mapping", None):
-        fused = {"to_qkv": ("to_q", "to_k", "to_v")}
+    is_declared = bool(getattr(transformer, "stacked_params_mapping", None))
+    fused = {} if is_declared else profile.fixups.fused_layers or USUAL_FUSED_LAYERS
     return _with(
         profile,
         lora_renames=renames,

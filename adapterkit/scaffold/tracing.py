@@ -1,5 +1,6 @@
 """`--from`: find the checkpoint's two pipelines, and trace them on its twin."""
 
+import logging
 import multiprocessing
 import os
 import tempfile
@@ -31,9 +32,10 @@ def trace(
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     plugin.activate("cpu")
     add_to_path([Path.cwd()])
-    for logging in (diffusers.utils.logging, transformers.utils.logging):
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
+    # Pipelines warn about the very settings that the experiments try.
+    logging.disable(logging.WARNING)
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.disable_progress_bar()
     if pipeline is None and checkpoint.class_name not in dir(diffusers):
         raise CannotRun(
             f"diffusers has no {checkpoint.class_name}: name the pipeline with --pipeline module:Class, "

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from adapterkit.reference_models.twins.profile import Cfg, Concat, Timestep, load_profile
-from tests.forking import run_cli
+from adapterkit.reference_models.twins.profile import Cfg, Concat, Fixups, Timestep, load_profile, stored_profile
+from tests.forking import in_fork, run_cli
 from tests.scaffold.outcomes import refused, succeeded
 
 SAVED_PROFILE = "tests/checkpoints/toy_profile.json"
@@ -85,6 +85,21 @@ def test_a_port_that_departs_from_its_pipeline_is_refused_and_the_profile_can_be
     (tmp_path / "corrected.json").write_text(done.stdout.replace("MismatchedPort", "ToyPort"))
     succeeded(new("--profile", "corrected.json"))
     succeeded(run_cli("verify", "--select", "replay-parity", "--examples", 1, cwd=tmp_path))
+
+
+@pytest.mark.parametrize("family", ["FluxKontextPipeline", "ZImagePipeline", "WanImageToVideoPipeline"])
+def test_experiments_on_a_port_find_the_fixups_that_are_stored_for_it(engine, tmp_path, family):
+    stored = stored_profile(family)
+    declared = {"attributes", "fused_layers", "ignores_padding", "image_encoder_method"}
+    bare = stored.model_copy(update={"fixups": Fixups(**stored.fixups.model_dump(include=declared))})
+
+    def probed():
+        from adapterkit.scaffold.port import with_port_fixups
+
+        return with_port_fixups(bare, tmp_path / "twin")
+
+    succeeded(run_cli("tiny", family, "--out", tmp_path / "twin"))
+    assert in_fork(probed).fixups == stored.fixups
 
 
 @pytest.mark.parametrize(

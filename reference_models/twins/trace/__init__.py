@@ -29,12 +29,18 @@ def trace_profile(twin: Path, pipeline: str, rollout_base: str, edit: bool | Non
     except (LookupError, AttributeError, TypeError, ValueError, RuntimeError) as error:
         # No list of refusals covers all that a stranger's pipeline may pass or return.
         raise CannotRun(f"adapterkit cannot follow what {pipeline} does ({type(error).__name__}: {error})") from error
-    if family := min(related, key=lambda each: each.takes_images != bool(lab.images), default=None):
-        fields["fixups"] = family.fixups
-        if fields["recipe"].max_prompt_embed_length == ROOM_FOR_IMAGE_TOKENS and family.takes_images:
-            length = family.recipe.max_prompt_embed_length
-            fields["recipe"] = dataclasses.replace(fields["recipe"], max_prompt_embed_length=length)
-    return Profile(pipeline=pipeline, rollout_base=rollout_base, **fields)
+    family = min(related, key=lambda each: each.takes_images != bool(lab.images), default=None)
+    return _with_declared(Profile(pipeline=pipeline, rollout_base=rollout_base, **fields), family)
+
+
+def _with_declared(profile: Profile, family: Profile | None) -> Profile:
+    """Add what no trace shows, from the stored profiles with the same port or the same transformer."""
+    recipe = profile.recipe
+    if family and family.takes_images and recipe.max_prompt_embed_length == ROOM_FOR_IMAGE_TOKENS:
+        recipe = dataclasses.replace(recipe, max_prompt_embed_length=family.recipe.max_prompt_embed_length)
+    patches = (each.fixups.ulysses_patch for each in stored_profiles().values() if each.blocks == profile.blocks)
+    fixups = (family or profile).fixups.model_copy(update={"ulysses_patch": next(patches, None)})
+    return profile.model_copy(update={"recipe": recipe, "fixups": fixups})
 
 
 def _related_profiles(rollout_base: str) -> list[Profile]:
