@@ -7,7 +7,7 @@ import json
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import PIL.Image
 from pydantic import TypeAdapter, ValidationError
@@ -47,9 +47,12 @@ class Case:
     sde_type: SdeType = "sde"
     noise_level: float = 0.7
     logprobs: bool = True
+    long_prompt: bool = False
     shorter_text: int = 0
     """How far `max_sequence_length` lies below the recipe's."""
     seed: int = 0
+    vary: Literal["prompt", "negative", "image"] | None = None
+    """One input that differs from the case's usual one, while all else stays."""
 
     def but(self, **changes: Any) -> Case:
         return dataclasses.replace(self, **changes)
@@ -72,12 +75,18 @@ class Case:
 
     def rows(self, recipe: Recipe) -> list[Row]:
         def row(index: int, words: int) -> Row:
-            draw = random.Random(f"{self.seed} {index}")
-            images = tuple(_image(draw, self.image_size) for _ in range(self.images if recipe.max_images else 0))
+            def draw(part: str) -> random.Random:
+                return random.Random(f"{self.seed} {index} {part}")
+
+            pixels = draw("other image" if self.vary == "image" else "image")
+            images = tuple(_image(pixels, self.image_size) for _ in range(self.images if recipe.max_images else 0))
             negative = None if self.negative_words is None else recipe.negative_prompt
             if self.negative_words:
-                negative = _text(draw, self.negative_words + index)
-            return Row(_text(draw, words), negative, images)
+                negative = _text(draw("negative"), self.negative_words + index, self.vary == "negative")
+            prompt = _text(draw("prompt"), words, self.vary == "prompt")
+            # A spaced digit is one or two tokens in any vocabulary, so this comes near the limit and stays under it.
+            digits = draw("digits").choices("123456789", k=int(0.4 * recipe.max_sequence_length) * self.long_prompt)
+            return Row(" ".join([prompt, *digits]), negative, images)
 
         return [row(index, words) for index, words in enumerate(self.prompt_words)]
 
@@ -119,8 +128,9 @@ class Case:
         return ", ".join((basics | changes).values())
 
 
-def _text(draw: random.Random, words: int) -> str:
-    return " ".join(draw.choices(WORDS.split(), k=words)).capitalize() + "."
+def _text(draw: random.Random, words: int, varied: bool) -> str:
+    """The variation differs in its first letter alone, so that it has as many tokens."""
+    return " ".join(["I" if varied else "A", *draw.choices(WORDS.split(), k=words - 1)]) + "."
 
 
 def _image(draw: random.Random, size: Size) -> PIL.Image.Image:
@@ -128,6 +138,7 @@ def _image(draw: random.Random, size: Size) -> PIL.Image.Image:
     return PIL.Image.frombytes("RGB", (6, 6), draw.randbytes(6 * 6 * 3)).resize(size[::-1])
 
 
+SMALL = Case(size=(32, 32))
 GUIDED = Case(true_cfg_scale=3.0, guidance_scale=2.5)
 BATCH = GUIDED.but(
     size=(48, 96), image_size=WIDE, prompt_words=(2, 9), negative_words=4, steps=4, window=(2, 1, 3), noise_level=0.8

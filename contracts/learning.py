@@ -7,13 +7,13 @@ from collections.abc import Iterable
 import torch
 
 from adapterkit.calls import compare
-from adapterkit.contracts.cases import GUIDED
+from adapterkit.contracts.cases import GUIDED, SMALL
 from adapterkit.contracts.definition import Violation, contract
 from adapterkit.contracts.mismatches import replay_against_rollout
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.trial import TOLERANCE, Trial
 
-SMALL = GUIDED.but(size=(32, 32))
+GUIDED_SMALL = GUIDED.but(size=SMALL.size)
 RANK, ALPHA = 4, 12
 SCORE_CHANGE = 1e-3
 """How far the weights are nudged, as a change in log-probability: far above fp32 rounding, and still linear."""
@@ -45,7 +45,7 @@ def _randomise(module: torch.nn.Module, seed: int, targets: Iterable[str]) -> No
     remedy="Keep both CFG branches, the combination and the mean in the graph: no detach, no_grad or cached output.",
     after=("replay-transition",),
 )
-@for_cases(SMALL)
+@for_cases(GUIDED_SMALL)
 def gradients(trial: Trial) -> None:
     """The log-probability's gradient is its true slope, and reaches each LoRA that the stock model's reaches.
 
@@ -102,7 +102,7 @@ def _measured_slope(trial: Trial, slopes: dict[torch.nn.Parameter, torch.Tensor]
     "the engine's name for it and keeps alpha. vLLM-Omni often calls `to_out.0` just `to_out`.",
     after=("replay-transition",),
 )
-@for_cases(SMALL)
+@for_cases(GUIDED_SMALL)
 def lora_sync(trial: Trial) -> None:
     """A LoRA on each usual target, with alpha unlike rank, reaches the rollout by the host's own route.
 

@@ -29,7 +29,8 @@ def replay_parity(trial: Trial) -> None:
     found, code = replay_against_rollout(trial), trial.subject.training_code
     scoring = code("forward_and_sample_previous_step")
     forbid(found, "branch", "replay leaves out a CFG branch that the rollout runs", scoring)
-    for kind in ("other", "text", "latents", "positions"):
+    forbid(found, "text", "replay's `{name}`, once masked, is not the rollout's", code("prepare_model_inputs"))
+    for kind in ("other", "latents", "positions"):
         forbid(found, kind, "replay's `{name}` is not the rollout's", code("prepare_model_inputs"))
     forbid(found, "output", "on equal inputs, the two sides' transformers give other outputs", code("build_module"))
     if trial.rollout.log_probs is not None:

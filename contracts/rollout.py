@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from adapterkit.calls import compare, evaluations
-from adapterkit.contracts.cases import GUIDED, Case
+from adapterkit.contracts.cases import GUIDED, SMALL
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.mismatches import forbid, mismatches, rollout_against_stock
 from adapterkit.contracts.properties import for_cases, require_same
@@ -22,7 +21,10 @@ if TYPE_CHECKING:
 PIXEL_TOLERANCE = 2
 """Levels of 255: each side rounds once."""
 STANDARD_ERRORS = 6
-NOISE_FREE = GUIDED.but(steps=4, window=(3, 0, 3), noise_level=0.0, logprobs=False)
+NOISE_FREE = SMALL.but(
+    true_cfg_scale=9.0, guidance_scale=7.5, steps=4, window=(3, 0, 3), noise_level=0.0, logprobs=False
+)
+VARIED = [GUIDED.but(size=(32, 32), negative_words=2, vary=part) for part in ("prompt", "image", "negative")]
 
 
 @contract("engine-parity", remedy="Report the difference to vLLM-Omni.", after=("window-alignment",), hosts=VERL_OMNI)
@@ -92,7 +94,7 @@ def rollout_parity(trial: Trial) -> None:
     "when `logprobs` is off.",
     after=("rollout-parity",),
 )
-@for_cases(NOISE_FREE, NOISE_FREE.but(true_cfg_scale=1.0, guidance_scale=None, steps=2, window=None))
+@for_cases(SMALL.but(noise_level=0.0, logprobs=False), NOISE_FREE)
 def noise_free(trial: Trial) -> None:
     """Validation, with no noise and no log-probabilities, lands on the stock pipeline's latents.
 
@@ -102,7 +104,12 @@ def noise_free(trial: Trial) -> None:
         expected = trial.expected(sample, column).mean
         landed = in_layout(trial.rollout.latents[sample, column + 1], expected)
         difference = compare(f"latent after column {column}", expected, landed, TOLERANCE)
-        require_same(difference, "without noise, the rollout leaves the stock trajectory", trial.subject.rollout_code)
+        suspects = "its CFG rule" if trial.case.true_cfg_scale > 1 else "its sign, its crop or a `noise_level or ...`"
+        require_same(
+            difference,
+            f"without noise, the rollout leaves the stock trajectory: suspect {suspects}",
+            trial.subject.rollout_code,
+        )
 
 
 @contract(
@@ -143,7 +150,7 @@ def _require_standard_normal(noise: torch.Tensor, name: str, where: type | None)
     remedy="Step with `noise_level=0` before the window and after it.",
     after=("sde-step",),
 )
-@for_cases(NOISE_FREE.but(steps=5, window=(1, 2, 3), noise_level=0.7))
+@for_cases(SMALL.but(steps=5, window=(1, 2, 3), logprobs=False))
 def outside_window(trial: Trial) -> None:
     """Before and after the window, the rollout takes the stock pipeline's plain steps.
 
@@ -178,22 +185,45 @@ def decoded_output(trial: Trial) -> None:
         require_same(difference, "the decoded output is not the stock pipeline's", where)
 
 
+def _unvaried(trial: Trial) -> Trial:
+    """The trial of the same case without its one varied input, rolled out first."""
+    if trial.case.vary is None:
+        raise NotApplicable("the case varies nothing")
+    if trial.case.vary == "image":
+        trial.subject.needs_images()
+    usual = trial.subject.trial(trial.case.but(vary=None))
+    usual.rollout  # noqa: B018
+    return usual
+
+
+@contract(
+    "request-isolation",
+    remedy="Keep nothing from one request for the next, or put every input, pixels too, in the cache's key.",
+    after=("rollout-parity",),
+)
+@for_cases(*VARIED)
+def request_isolation(trial: Trial) -> None:
+    """A request that differs from the last in just its prompt, negative prompt or image gets nothing of the last's.
+
+    A cache that is keyed on too little is right in every test whose requests differ in everything.
+    """
+    usual = _unvaried(trial)
+    if (found := rollout_against_stock(trial)) and not rollout_against_stock(usual):
+        message = f"after a request with another {trial.case.vary}, the rollout is not the stock pipeline's"
+        raise Violation(message, str(found[0]), trial.subject.rollout_code)
+
+
 @contract(
     "inputs-matter",
     remedy="Find where the input is dropped or cached. If the stock pipeline ignores it too, use livelier weights.",
-    after=("rollout-parity",),
+    after=("request-isolation",),
 )
-@for_cases(Case())
+@for_cases(*VARIED[:2])
 def inputs_matter(trial: Trial) -> None:
     """The prompt's first word and the condition image each move the result.
 
     If they do not, the comparisons above say nothing about them.
     """
-    [row], [other] = trial.rows, trial.case.but(seed=trial.case.seed + 1).rows(trial.policy.model.recipe)
-    changes: dict[str, Any] = {"the prompt's first word": {"prompt": "Zebra" + row.prompt[row.prompt.index(" ") :]}}
-    if row.images:
-        changes["the condition image"] = {"images": other.images}
-    for name, change in changes.items():
-        changed = trial.policy.roll_out([dataclasses.replace(row, **change)], trial.case.seeds, trial.sampling)
-        if torch.equal(changed.latents, trial.rollout.latents):
-            raise Violation(f"{name} makes no difference to the rollout", where=trial.subject.rollout_code)
+    if torch.equal(_unvaried(trial).rollout.latents, trial.rollout.latents):
+        name = "the condition image" if trial.case.vary == "image" else "the prompt's first word"
+        raise Violation(f"{name} makes no difference to the rollout", where=trial.subject.rollout_code)

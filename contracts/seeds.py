@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import random
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from adapterkit.calls import compare
-from adapterkit.contracts.cases import Case
+from adapterkit.contracts.cases import SMALL, Case
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.trial import Trial
 from adapterkit.contracts.wire import arguments_of
 
-ROOMY_WINDOW = Case(size=(32, 32), steps=7, window=(1, 0, 6))
+ROOMY_WINDOW = SMALL.but(steps=7, window=(1, 0, 6))
+WINDOW_DRAWS = 20
+"""A fair draw takes the same of two places that often once in half a million packages."""
 RELATED = 0.3
 """A correlation that independent draws of a few hundred values do not reach."""
 
@@ -52,7 +55,7 @@ def seed_repeats(trial: Trial) -> None:
     after=("seed-repeats",),
     hosts=VERL_OMNI,
 )
-@for_cases(Case(size=(32, 32)))
+@for_cases(SMALL)
 def seed_list(trial: Trial) -> None:
     """A list of generators, which the engine uses for several outputs, decides the noise as a single one does.
 
@@ -95,6 +98,30 @@ def seed_diversity(trial: Trial) -> None:
     for first, second in (correlation > RELATED).nonzero().tolist():
         evidence = f"{list(draws)[first]} and {list(draws)[second]} correlate at {correlation[first, second]:.2f}"
         raise Violation("the rollout uses the same noise twice", evidence, trial.subject.rollout_code)
+
+
+@contract(
+    "window-coverage",
+    remedy="Draw the window's start from the request's generator, over the whole range: both ends are allowed.",
+    after=("window-alignment",),
+    hosts=VERL_OMNI,
+)
+@for_cases(SMALL.but(steps=3, window=(1, 0, 2)))
+def window_coverage(trial: Trial) -> None:
+    """Over seeds and training steps, the window reaches both ends of its range.
+
+    A step that no window ever covers is never trained.
+    """
+    policy, starts = trial.subject.verl, set()
+    for draw in range(WINDOW_DRAWS):
+        with patch.object(policy, "global_steps", draw + 1):
+            starts.add(policy.roll_out(trial.rows[:1], [draw], trial.sampling).timesteps[0, 0].item())
+        if len(starts) > 1:
+            return
+    evidence = f"all of {WINDOW_DRAWS} windows start at timestep {starts.pop():g}"
+    raise Violation(
+        "of two places in its range, the window always takes the same", evidence, trial.subject.rollout_code
+    )
 
 
 @contract(

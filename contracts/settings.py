@@ -8,7 +8,7 @@ import torch
 
 from adapterkit.calls import compare
 from adapterkit.contracts import replay, rollout, trajectory
-from adapterkit.contracts.cases import GUIDED, TALL, WIDE, Case
+from adapterkit.contracts.cases import GUIDED, SMALL, TALL, WIDE, Case
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.mismatches import forbid, rollout_against_stock
 from adapterkit.contracts.properties import for_cases
@@ -80,10 +80,10 @@ def condition_resize(trial: Trial) -> None:
     after=ALL_AGREE,
 )
 @for_cases(
-    Case(true_cfg_scale=0.0, guidance_scale=0.0),
-    Case(true_cfg_scale=0.5, guidance_scale=0.5),
-    Case(negative_words=None),
-    Case(shorter_text=8, prompt_words=(40,)),
+    SMALL.but(true_cfg_scale=0.0, guidance_scale=0.0),
+    SMALL.but(true_cfg_scale=0.5, guidance_scale=0.5),
+    SMALL.but(negative_words=None),
+    SMALL.but(shorter_text=8),
     may_refuse=True,
 )
 def knobs(trial: Trial) -> None:
@@ -92,6 +92,19 @@ def knobs(trial: Trial) -> None:
     `value or default` turns a zero into the default, usually on one side only.
     """
     require_agreement(trial)
+
+
+@contract(
+    "long-prompt", remedy=f"Truncate only where the stock pipeline does, and as it does. {REFUSE}", after=ALL_AGREE
+)
+@for_cases(SMALL.but(long_prompt=True), may_refuse=True)
+def long_prompt(trial: Trial) -> None:
+    """A prompt of most of `max_sequence_length` reaches both sides as in the stock pipeline.
+
+    Short test prompts never meet a fixed cut, or an encoder's own limit.
+    """
+    rollout.rollout_parity.check(trial)
+    replay.replay_parity.check(trial)
 
 
 @contract(

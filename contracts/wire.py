@@ -12,7 +12,7 @@ import torch
 from adapterkit.calls import compare, evaluations, record_calls, unmatched
 from adapterkit.contracts.cases import GUIDED, Case
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
-from adapterkit.contracts.properties import for_cases
+from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.trial import TOLERANCE, Trial
 
 if TYPE_CHECKING:
@@ -45,9 +45,9 @@ def arguments_of(trial: Trial, sample: int = 0) -> dict[str, Any]:
     after=("loads",),
     hosts=VERL_OMNI,
 )
-@for_cases(Case())
+@for_cases(Case(prompt_words=(3, 3)))
 def condition_delivery(trial: Trial) -> None:
-    """The agent loop delivers a row's condition image to the rollout.
+    """The agent loop delivers each row's own condition image to the rollout, with the transparent ones as RGB.
 
     The stock loop finds images only through `<checkpoint>/processor`. Tests that build requests by hand miss that.
     """
@@ -55,6 +55,15 @@ def condition_delivery(trial: Trial) -> None:
     sent = arguments_of(trial).get("image_data") or []
     if len(sent) != len(trial.rows[0].images):
         raise Violation(f"the agent loop sends {len(sent)} images for a row that has {len(trial.rows[0].images)}")
+    policy = trial.subject.verl
+    if policy.adapters.agent_loop is None:
+        return
+    rows = [dataclasses.replace(row, images=tuple(each.convert("RGBA") for each in row.images)) for row in trial.rows]
+    expected = [policy.roll_out([row], [0], trial.sampling).latents[0] for row in trial.rows]
+    difference = compare(
+        "latents", torch.stack(expected), policy.roll_out(rows, [0] * len(rows), trial.sampling).latents, 0
+    )
+    require_same(difference, "rows that run at once, with RGBA images, do not each get their own image", None)
 
 
 @contract(

@@ -17,22 +17,27 @@ def _host_module(host: Host) -> ModuleType:
     return import_module(f"{__name__}.{host.replace('-', '_')}")
 
 
+def require_device(device: str) -> None:
+    # Asking the driver's management library, unlike asking CUDA, leaves this process able to fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    import torch
+
+    if device == "cuda" and not torch.cuda.is_available():
+        raise CannotRun("--device cuda was asked for, but torch finds no GPU on this machine")
+
+
 def preload(packages: Sequence[Package], device: str, require_real_host: bool = False) -> None:
     """Import the libraries that the packages need, and none of the user's code, so that forked workers share them.
 
     Raises `CannotRun`, with the install command, when a host's engine is missing.
     """
-    # Asking the driver's management library, unlike asking CUDA, leaves this process able to fork.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     if device == "cpu":
         # With a GPU in sight, autograd starts threads for it, after which a process cannot fork ranks.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     with fast_imports():
-        import torch
-
+        require_device(device)
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-        if device == "cuda" and not torch.cuda.is_available():
-            raise CannotRun("--device cuda was asked for, but torch finds no GPU on this machine")
         for host in dict.fromkeys(package.host for package in packages):
             _host_module(host).preload([each for each in packages if each.host == host], device, require_real_host)
     for library in ("diffusers", "transformers"):

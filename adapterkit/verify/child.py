@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from adapterkit import hosts
 from adapterkit.contracts import CONTRACTS
 from adapterkit.hosts.policy import Setup
 from adapterkit.project import frames
@@ -50,6 +51,8 @@ def serve(package: Package, options: Options, scratch: Path, parent: Connection,
         contract = CONTRACTS[parent.recv()]
         try:
             if subject is None:
+                if options.device != "cpu":
+                    hosts.preload([package], options.device, options.require_real_host)
                 make_importable(package)
                 subject = Subject(setup, options.seed, options.examples or DEFAULT_EXAMPLES, options.case, options.data)
             contract.check(subject)

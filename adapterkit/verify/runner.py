@@ -36,6 +36,9 @@ def verify(
 
 def preload(progresses: Sequence[Progress], options: Options) -> None:
     """Import the libraries once for all workers. A host that is missing stops only its own packages."""
+    if options.device != "cpu":
+        # Importing the engines beside a GPU starts CUDA, which does not survive a fork: each worker imports them.
+        return hosts.require_device(options.device)
     for host in dict.fromkeys(each.job.package.host for each in progresses):
         group = [each for each in progresses if each.job.package.host == host]
         try:

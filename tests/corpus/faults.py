@@ -364,6 +364,41 @@ FAULTS = [
         before(rollout, "ids = torch.tensor([ids]", "ids = vars(self).setdefault(str(images[0].tobytes()), ids)"),
         headline="prompt-embeddings",
     ),
+    Fault(
+        "negative embeddings cached by their ids",
+        "request-isolation",
+        "another image",
+        rollout(
+            'self.embed(prompt["negative_prompt_ids"], images, copies)',
+            'vars(self).setdefault(str((prompt["negative_prompt_ids"], copies)), '
+            'self.embed(prompt["negative_prompt_ids"], images, copies))',
+        ),
+        headline="prompt-embeddings",
+    ),
+    Fault(
+        "condition cached by the prompt",
+        "request-isolation",
+        "another image",
+        before(
+            rollout,
+            "grids = ",
+            'run.condition = vars(self).setdefault(str((prompt["prompt_token_ids"], copies)), run.condition)',
+        ),
+    ),
+    Fault("fixed cut", "long-prompt", "encoder_hidden_states", rollout("start_idx :]", "start_idx : 300]")),
+    Fault(
+        "last place never drawn",
+        "window-coverage",
+        "always",
+        rollout("high - size + 1, ()", "max(high - size, low + 1), ()"),
+    ),
+    Fault(
+        "alpha channel kept",
+        "condition-delivery",
+        "",
+        Edit("agent_loop.py", '.convert("RGB")', ""),
+        like="FluxKontextPipeline",
+    ),
     # The condition in training
     Fault("unclear without an image", "condition-required", "does not say", rollout("if not images:", "if False:")),
     Fault(

@@ -4,7 +4,10 @@ import asyncio
 import io
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import PIL.Image
@@ -20,6 +23,8 @@ PLACEHOLDER = "<image>"
 PROMPT_LENGTH = 32768
 
 Messages = list[dict[str, Any]]
+Serve = Callable[[dict[str, Any]], Any]
+"""Stands for the server, and gets the arguments of its `generate`."""
 
 
 class Agent:
@@ -32,11 +37,11 @@ class Agent:
         rollout = {"prompt_length": PROMPT_LENGTH, "pipeline": pipeline}
         config = OmegaConf.create({"actor_rollout_ref": {"rollout": rollout}, "data": {}})
         self._events = asyncio.new_event_loop()
-        asyncio.set_event_loop(self._events)
-        self._server = _Server()
-        self._loop = pkgutil.resolve_name(loop_class)(
+        # Fast tokenizers are not safe to share between threads.
+        self._events.set_default_executor(ThreadPoolExecutor(1))
+        self._new_loop = partial(
+            pkgutil.resolve_name(loop_class),
             trainer_config=DictConfigWrap(config),
-            server_manager=self._server,
             tokenizer=model_config.tokenizer,
             processor=model_config.processor,
             dataset_cls=_Dataset,
@@ -44,10 +49,20 @@ class Agent:
             extra_tokenizer_map=model_config.extra_tokenizer_map,
         )
 
-    def run(self, row: Row, sampling_params: dict[str, Any], serve: Callable[[dict[str, Any]], Any]) -> Any:
-        """Return the loop's output. `serve` stands for the server, and gets the arguments of its `generate`."""
-        self._server.serve = serve
-        return self._events.run_until_complete(self._loop.run(sampling_params, **self._sample(row)))
+    def run(self, jobs: Sequence[tuple[Row, dict[str, Any]]], serve: Serve) -> list[Any]:
+        """Each row, with its sampling parameters, gets a loop of its own, and all run at once as in VeRL-Omni."""
+
+        async def run_one(row: Row, sampling_params: dict[str, Any]) -> Any:
+            return await self._new_loop(server_manager=_Server(serve)).run(sampling_params, **self._sample(row))
+
+        async def run_all() -> list[Any]:
+            return await asyncio.gather(*(run_one(*job) for job in jobs), return_exceptions=True)
+
+        outputs = self._events.run_until_complete(run_all())
+        for output in outputs:
+            if isinstance(output, BaseException):
+                raise output
+        return outputs
 
     def request(self, row: Row, sampling_params: dict[str, Any]) -> dict[str, Any]:
         """What the loop would send to the server."""
@@ -56,7 +71,7 @@ class Agent:
             raise _Intercepted(arguments)
 
         try:
-            self.run(row, sampling_params, intercept)
+            self.run([(row, sampling_params)], intercept)
         except _Intercepted as intercepted:
             return intercepted.arguments
         raise TransportError("the agent loop never called the server")
@@ -119,8 +134,9 @@ class _Intercepted(Exception):
         self.arguments = arguments
 
 
+@dataclass
 class _Server:
-    serve: Callable[[dict[str, Any]], Any]
+    serve: Serve
 
     async def generate(self, **arguments: Any) -> Any:
         return self.serve(arguments)

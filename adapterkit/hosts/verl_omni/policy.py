@@ -117,29 +117,29 @@ class VerlOmniPolicy:
         return {**params, **step, "logprobs": sampling.logprobs, "seed": seed}
 
     def roll_out(self, rows: Sequence[Row], seeds: Sequence[int], sampling: Sampling) -> Rollout:
-        responses = []
+        sample = self._sample_in_groups if self.groups_requests else self._sample
         with real_host_needs_explained():
-            for _, pairs in itertools.groupby(zip(rows, seeds, strict=True), key=lambda pair: id(pair[0])):
-                (row, *_), group = zip(*pairs, strict=True)
-                if self.groups_requests:
-                    responses += self._sample_group(row, group, sampling)
-                else:
-                    responses += [self._sample(row, seed, sampling) for seed in group]
-        return self.collect(responses, sampling)
+            return self.collect(sample(list(zip(rows, seeds, strict=True)), sampling), sampling)
 
-    def _sample(self, row: Row, seed: int, sampling: Sampling) -> server.Response:
+    def _sample(self, jobs: Sequence[tuple[Row, int]], sampling: Sampling) -> list[server.Response]:
         def serve(arguments: dict[str, Any]) -> server.Response:
             return server.response(self.engine.generate([server.engine_request(arguments)])[0], sampling.logprobs)
 
-        output = self.agent.run(row, self.sampling_params(sampling, seed), serve)
-        return server.Response(output.response_diffusion_output, output.response_logprobs, output.extra_fields)
+        outputs = self.agent.run([(row, self.sampling_params(sampling, seed)) for row, seed in jobs], serve)
+        return [
+            server.Response(out.response_diffusion_output, out.response_logprobs, out.extra_fields) for out in outputs
+        ]
 
-    def _sample_group(self, row: Row, seeds: Sequence[int], sampling: Sampling) -> list[server.Response]:
-        request = server.engine_request(self.agent.request(row, self.sampling_params(sampling, seeds[0])))
-        request.sampling_params.num_outputs_per_prompt = len(seeds)
-        request.sampling_params.generator = [torch.Generator(self.engine.device).manual_seed(seed) for seed in seeds]
-        [output] = self.engine.generate([request])
-        return [server.response(output, sampling.logprobs, index) for index in range(len(seeds))]
+    def _sample_in_groups(self, jobs: Sequence[tuple[Row, int]], sampling: Sampling) -> list[server.Response]:
+        responses = []
+        for _, group in itertools.groupby(jobs, key=lambda job: id(job[0])):
+            (row, *_), seeds = zip(*group, strict=True)
+            request = server.engine_request(self.agent.request(row, self.sampling_params(sampling, seeds[0])))
+            request.sampling_params.num_outputs_per_prompt = len(seeds)
+            request.sampling_params.generator = [torch.Generator(self.engine.device).manual_seed(s) for s in seeds]
+            [output] = self.engine.generate([request])
+            responses += [server.response(output, sampling.logprobs, index) for index in range(len(seeds))]
+        return responses
 
     def stock_engine(self) -> Engine:
         """The vLLM-Omni pipeline that the rollout adapter builds on, without the adapter."""
