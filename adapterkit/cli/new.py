@@ -57,7 +57,8 @@ def new(
 ) -> None:
     """Write a working adapter package, with its test, data converter and launch recipe."""
     from adapterkit.scaffold import plan
-    from adapterkit.scaffold.draft import Request, draft
+    from adapterkit.scaffold.draft import draft
+    from adapterkit.scaffold.request import Request
 
     host_name = "unirl" if host is Host.unirl else Request.host
     made = draft(

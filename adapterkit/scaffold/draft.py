@@ -1,7 +1,5 @@
 """From the options of `new` to the files that it will write."""
 
-import keyword
-import re
 import shlex
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
@@ -9,66 +7,15 @@ from pathlib import Path
 
 from adapterkit.errors import CannotRun
 from adapterkit.hosts.unirl import require_unirl
-from adapterkit.records import Host
 from adapterkit.reference_models.twins.checkpoint import Checkpoint, open_checkpoint
 from adapterkit.reference_models.twins.profile import Profile, load_profile, stored_profile, stored_profiles
 from adapterkit.scaffold import saved, unirl, verl_omni
 from adapterkit.scaffold.plan import Files
+from adapterkit.scaffold.request import Request
 from adapterkit.scaffold.summary import summary
-from adapterkit.scaffold.target import Target
 
 DEFAULT_FAMILIES = {False: "QwenImagePipeline", True: "QwenImageEditPlusPipeline"}
 """By whether the model edits."""
-
-
-@dataclass(frozen=True)
-class Request:
-    """Each field is the command-line option of that name; `source` is `--from`."""
-
-    name: str
-    out: Path = Path()
-    like: str | None = None
-    source: str | None = None
-    pipeline: str | None = None
-    rollout_base: str | None = None
-    profile: Path | None = None
-    extends: str | None = None
-    mode: str | None = None
-    host: Host = "verl-omni"
-
-    def __post_init__(self) -> None:
-        for option, value in self._options().items():
-            if not value:
-                raise CannotRun(f"{option} is empty")
-            names = re.split("[.:]", value)
-            is_reference = re.fullmatch(r"[\w.]+:\w+", value, re.ASCII) and all(map(str.isidentifier, names))
-            is_reference = is_reference and not any(map(keyword.iskeyword, names))
-            if option in ("--pipeline", "--rollout-base", "--extends") and not is_reference:
-                raise CannotRun(f"{option} takes module:Class, not {value!r}")
-        if self.like and (self.source or self.profile):
-            raise CannotRun(f"--like and {'--from' if self.source else '--profile'} exclude each other")
-        if (self.pipeline or self.rollout_base) and not (self.source or self.profile):
-            raise CannotRun("--pipeline and --rollout-base need the checkpoint to trace: add --from CHECKPOINT")
-        if self.host == "unirl" and (self.extends or self.rollout_base):
-            raise CannotRun("--extends and --rollout-base are for --host verl-omni")
-
-    def _options(self) -> dict[str, str]:
-        options = {
-            "--like": self.like,
-            "--from": self.source,
-            "--pipeline": self.pipeline,
-            "--rollout-base": self.rollout_base,
-            "--profile": self.profile,
-            "--extends": self.extends,
-            "--mode": self.mode,
-            "--host": None if self.host == Request.host else self.host,
-        }
-        return {option: str(value) for option, value in options.items() if value is not None}
-
-    @property
-    def target(self) -> Target:
-        words = [word for option in self._options().items() for word in option]
-        return Target(self.name, self.out, shlex.join(["adapterkit", "new", self.name, *words]))
 
 
 @dataclass(frozen=True)
@@ -81,6 +28,13 @@ class Draft:
     """What the user should know, line by line."""
     is_untried: bool = False
     """Whether the profile was traced, and is none of those that adapterkit's own tests run."""
+
+    def __post_init__(self) -> None:
+        request, profile = self.request, self.profile
+        if profile and request.mode and profile.takes_images != request.edit:
+            raise CannotRun(f"{profile.family} has no {request.mode} mode")
+        if profile and request.extends and not profile.takes_images:
+            raise CannotRun(f"--extends adds a condition image, and {profile.family} takes none: choose with --like")
 
     def files(self) -> Files:
         request, target = self.request, self.request.target
@@ -101,25 +55,18 @@ class Draft:
 
 
 def draft(request: Request) -> Draft:
-    target = request.target
     if request.host == "unirl":
         require_unirl()
         if request.source and _is_language_model(request.source):
             command = shlex.join(["adapterkit", "verify", "--model", request.source])
-            return Draft(
-                request, None, notes=[f"verify runs a tiny twin. For real weights, if they are small: {command}"]
-            )
-    made = _from_own_model(request, target) if request.source or request.profile else _from_family(request, target)
-    assert made.profile
-    if request.mode and made.profile.takes_images != (request.mode == "edit"):
-        raise CannotRun(f"{made.profile.family} has no {request.mode} mode")
-    if request.extends and not made.profile.takes_images:
-        raise CannotRun(f"--extends adds a condition image, and {made.profile.family} takes none: choose with --like")
-    return made
+            return Draft(request, None, notes=[f"verify runs a tiny twin. For small real weights: {command}"])
+    if request.profile:
+        return _from_file(request, request.profile)
+    return _from_trace(request, request.source) if request.source else _from_family(request)
 
 
-def _from_family(request: Request, target: Target) -> Draft:
-    edit = request.mode == "edit" if request.mode else target.suggests_editing or bool(request.extends)
+def _from_family(request: Request) -> Draft:
+    edit = bool(request.edit)
     if request.name in stored_profiles():
         if request.like not in (None, request.name):
             raise CannotRun(f"{request.name} is a family of its own, and cannot be --like {request.like}")
@@ -142,26 +89,29 @@ def _diffusers_exports(name: str) -> bool:
     return bool(name.endswith("Pipeline") and spec and f'"{name}"' in Path(str(spec.origin)).read_text("utf-8"))
 
 
-def _from_own_model(request: Request, target: Target) -> Draft:
+def _from_file(request: Request, file: Path) -> Draft:
+    named = {"pipeline": request.pipeline, "rollout_base": request.rollout_base}
+    profile = load_profile(file).model_copy(update={key: value for key, value in named.items() if value})
     checkpoint = open_checkpoint(request.source, weights=False) if request.source else None
-    if request.profile:
-        named = {"pipeline": request.pipeline, "rollout_base": request.rollout_base}
-        profile = load_profile(request.profile).model_copy(update={key: x for key, x in named.items() if x})
-        notes = [f"Read {request.profile}:", *summary(profile)]
-    else:
-        from adapterkit.scaffold.tracing import trace
+    return Draft(request, profile, checkpoint, [f"Read {file}:", *summary(profile), *_renaming(request, checkpoint)])
 
-        assert checkpoint
-        edit = request.mode == "edit" if request.mode else target.suggests_editing or bool(request.extends) or None
-        profile = trace(checkpoint, request.host, request.pipeline, request.rollout_base, edit)
-        notes = [f"Traced a tiny twin of {request.source}:", *summary(profile)]
-    if checkpoint and checkpoint.class_name != request.name and request.host == "verl-omni":
-        notes.append(
-            f"The checkpoint's _class_name is {checkpoint.class_name}. VeRL-Omni finds the package only once "
-            f"model_index.json says {request.name}, as the saved copy does."
-        )
-    is_untried = not request.profile and profile not in stored_profiles().values()
-    return Draft(request, profile, checkpoint, notes, is_untried)
+
+def _from_trace(request: Request, source: str) -> Draft:
+    checkpoint = open_checkpoint(source, weights=False)
+    from adapterkit.scaffold.tracing import trace  # slow to import, so bad input is refused first
+
+    profile = trace(checkpoint, request.host, request.pipeline, request.rollout_base, request.edit)
+    notes = [f"Traced a tiny twin of {source}:", *summary(profile), *_renaming(request, checkpoint)]
+    return Draft(request, profile, checkpoint, notes, is_untried=profile not in stored_profiles().values())
+
+
+def _renaming(request: Request, checkpoint: Checkpoint | None) -> list[str]:
+    if checkpoint is None or checkpoint.class_name == request.name or request.host != "verl-omni":
+        return []
+    return [
+        f"The checkpoint's _class_name is {checkpoint.class_name}. VeRL-Omni finds the package only once "
+        f"model_index.json says {request.name}, as the saved copy does."
+    ]
 
 
 def _is_language_model(source: str) -> bool:

@@ -71,7 +71,7 @@ def imports(block: str) -> str:
         exploded = "\n".join([f"from {module} import (", *(f"    {member}," for member in members), ")"])
         statements.append((module, line if len(line) <= WIDTH else exploded))
     statements.sort(key=lambda statement: _section(statement[0]))
-    sections = []
+    sections: list[str] = []
     for (rank, _), section in groupby(statements, key=lambda statement: _section(statement[0])):
         # Projects disagree on whether the host and the user's modules are first party: a split suits them all.
         sections.append(("# isort: split\n" if rank == 2 and sections else "") + "\n".join(line for _, line in section))

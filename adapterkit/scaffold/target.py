@@ -19,13 +19,6 @@ class Target:
     command: str
     """The command line, without the options that do not change what is written."""
 
-    def __post_init__(self) -> None:
-        name = self.architecture
-        if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or keyword.iskeyword(name):
-            raise CannotRun(f"NAME must be a class name in ASCII, such as MyEditPipeline, and {name!r:.100} is not")
-        if len(name) > MAX_NAME:
-            raise CannotRun(f"NAME has {len(name)} characters; the limit is {MAX_NAME}")
-
     @property
     def stem(self) -> str:
         """`MyEdit` for `MyEditPipeline`."""
@@ -39,3 +32,10 @@ class Target:
     @property
     def suggests_editing(self) -> bool:
         return bool(re.search(f"(^|_)({_EDIT_WORDS})(?![a-z])", self.slug))
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or keyword.iskeyword(name):
+        raise CannotRun(f"NAME must be a class name in ASCII, such as MyEditPipeline, and {name!r:.100} is not")
+    if len(name) > MAX_NAME:
+        raise CannotRun(f"NAME has {len(name)} characters; the limit is {MAX_NAME}")

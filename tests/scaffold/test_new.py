@@ -10,14 +10,9 @@ import pytest
 from adapterkit.reference_models.twins.profile import stored_profile, stored_profiles
 from adapterkit.scaffold.target import MAX_NAME, Target
 from tests.forking import run_cli
-from tests.scaffold.outcomes import refused, succeeded
+from tests.scaffold.outcomes import code_lines, passes_ruff, refused, succeeded
 
 ADAPTER = "my_edit_flow_grpo/diffusers_training_adapter.py"
-UPSTREAM_RUFF = [
-    "--config=line-length=120",
-    "--config=lint.select=['E', 'F', 'UP', 'B', 'I', 'G']",
-    "--config=lint.isort.known-first-party=['verl_omni']",
-]
 
 
 def contents(folder):
@@ -198,17 +193,11 @@ def every_package(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("config", [[], UPSTREAM_RUFF], ids=["defaults", "upstream"])
-@pytest.mark.parametrize("command", [["check"], ["format", "--diff"]], ids=["check", "format"])
-def test_generated_code_passes_ruff(every_package, command, config):
-    paths = [*every_package.glob("*_flow_grpo"), "tests"]
-    ruff = [sys.executable, "-m", "ruff", *command, "--isolated", "--no-cache", *config, *paths]
-    done = subprocess.run(ruff, cwd=every_package, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def test_generated_code_passes_ruff(every_package):
+    passes_ruff(every_package, *every_package.glob("*_flow_grpo"), "tests")
 
 
 def test_a_package_has_at_most_300_lines_and_never_imports_adapterkit(every_package):
     for package in every_package.glob("*_flow_grpo"):
-        lines = [line.strip() for file in package.glob("*.py") for line in file.read_text().splitlines()]
-        code = [line for line in lines if line and not line.startswith("#")]
+        code = code_lines(package)
         assert len(code) <= 300 and not any("adapterkit" in line for line in code), package.name

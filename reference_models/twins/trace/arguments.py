@@ -58,8 +58,9 @@ def trace_text(lab: Lab) -> Text:
 
 
 def _is_sequence(value: Any) -> bool:
-    row = value[0] if isinstance(value, list | torch.Tensor) and getattr(value, "ndim", len(value)) else None
-    return isinstance(row, torch.Tensor) and row.ndim == 2 and row.is_floating_point()
+    if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
+        value = value[0][None]
+    return isinstance(value, torch.Tensor) and value.ndim == 3 and value.is_floating_point()
 
 
 def _find_mask(lab: Lab, text: str) -> str:
@@ -93,7 +94,8 @@ def trace_others(lab: Lab, explained: Collection[str | None]) -> tuple[tuple[Arg
     recorded, constants = [], {}
     for name, value in plain.items():
         is_default = name in parameters and same(parameters[name].default, value)
-        if name in explained or name == "txt_seq_lens" or value is None or same({}, value):
+        is_derived = name in IGNORED_ARGUMENTS and isinstance(value, list)
+        if name in explained or is_derived or value is None or same({}, value):
             continue
         if isinstance(value, Constant):
             if any(other.get(name) != value for other in (by_prompt, by_image, *by_setting)):

@@ -66,10 +66,10 @@ def trace_velocity(
             if not same(branches[0].latent_input, branches[1].latent_input):
                 raise Unsupported("gives the negative CFG branch other latents or another condition than the positive")
             positive, negative = (prediction(branch, step, latents, concat) for branch in branches)
-            observed.append((positive, negative, scale, sign * step.velocity[0]))
+            observed.append((sign * step.velocity[0], (positive, negative, scale)))
     for anchor, rescale in product(("negative", "positive"), ("none", "match_norm", "cap_norm")):
         cfg = Cfg.model_validate({"knob": knob, "threshold": threshold, "anchor": anchor, "rescale": rescale})
-        if all(same(velocity, _combine(cfg, *inputs)) for *inputs, velocity in map(tuple, observed)):
+        if all(same(velocity, _combine(cfg, *inputs)) for velocity, inputs in observed):
             return sign < 0, cfg
     raise Unsupported(
         "has a CFG rule other than n + s(p - n) or p + s(p - n), with each token's norm left alone, matched to p's "
