@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 
-.PHONY: demo install test full-test lint
+.PHONY: demo install test full-test lint check-wheel
 
 demo: install
 	rm -rf build/demo && mkdir -p build/demo
@@ -28,3 +28,6 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-wheel: install
+	.ci/check-wheel $(CURDIR)/build/uv/bin/uv $(BIN)/python
