@@ -74,6 +74,7 @@ FAULTS = [
         Edit(INIT, "from .diffusers_training_adapter import EditModel", ""),
         rollout("from .diffusers_training_adapter import guide", ""),
     ),
+    Fault("nothing imported", "registry", "one key", Edit(INIT, "from .", "# from .")),
     Fault("two keys", "registry", "one key", training('"MyEditPipeline"', '"MyEditPipe"')),
     Fault("missing hook", "registry", "set_timesteps", training("def set_timesteps", "def make_timesteps")),
     Fault("one export", "exports", "EditRollout", Edit(INIT, ', "EditRollout"]', "]")),

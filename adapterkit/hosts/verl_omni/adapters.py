@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from adapterkit.errors import CannotRun
+from adapterkit.hosts.policy import TransportError
 from adapterkit.hosts.verl_omni import embedded
 from adapterkit.project.importing import make_importable
 from adapterkit.project.package import Package
@@ -35,9 +36,11 @@ class Adapters:
 
     def sde_key(self, architecture: str | None = None) -> Key:
         """The key to run: an algorithm that replays a reverse SDE step, for `architecture` if the package has it."""
+        if not self.keys:
+            raise TransportError("importing the package registers no adapter")
         keys = [key for key in (*self.training, *self.rollout) if key[1] in SDE_ALGORITHMS]
         if not keys:
-            found = ", ".join(sorted({algorithm for _, algorithm in self.keys})) or "nothing"
+            found = ", ".join(sorted({algorithm for _, algorithm in self.keys}))
             raise CannotRun(f"it registers {found}, and only {', '.join(SDE_ALGORITHMS)} replay a reverse SDE step")
         return min(keys, key=lambda key: (key[0] != architecture, key not in self.rollout))
 
