@@ -53,7 +53,7 @@ def check_sync(policy: Policy, lora: Lora, row: Row, sampling: Sampling) -> None
     """
     sampling = dataclasses.replace(sampling, num_inference_steps=2)
     original = lora.weights()
-    probe = _probe(original, lora.layers[0].scaling["default"])
+    probe = _probe(original, lora.scale)
 
     def sample_with(weights: Mapping[str, torch.Tensor]) -> tuple[Rollout, list[Evaluation]]:
         lora.set_weights({**original, **weights})

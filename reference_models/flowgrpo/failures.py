@@ -37,4 +37,4 @@ def describe(error: BaseException, package: Package) -> str:
     """The error with the user's own frames or, if it passed through none, the frame that raised it."""
     stack = traceback.extract_tb(error.__traceback__)
     own = [each for each, frame in zip(stack, frames.of_stack(stack), strict=True) if frames.is_users(frame, package)]
-    return "".join(traceback.format_exception_only(error) + traceback.format_list(own or stack[-1:])).rstrip()
+    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(own or stack[-1:]))}".rstrip()

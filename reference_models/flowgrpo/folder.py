@@ -1,18 +1,19 @@
 """A run's folder. Whenever the process dies, what lies there is whole and can be resumed."""
 
+import dataclasses
 import fcntl
 import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 
 from adapterkit.errors import CannotRun
+from adapterkit.reference_models.flowgrpo.settings import Settings
 
 FORMAT_VERSION = 1
 RUNS = Path("runs")
@@ -38,7 +39,7 @@ class RunFolder:
         self.history: list[dict[str, float]] = []
         """The metrics of each step so far."""
 
-    def saved_settings(self) -> dict[str, Any] | None:
+    def saved_settings(self) -> Settings | None:
         """The settings of the run that is here, if any. Refuses a folder that must not be written to."""
         with self._reading(""):
             if not self.path.exists() or not {entry.name for entry in self.path.iterdir()} - {PARTIAL}:
@@ -48,7 +49,7 @@ class RunFolder:
         with self._reading(SETTINGS) as file:
             saved = json.loads(file.read_bytes())
             self._require_known_format(saved["format_version"])
-            return dict(saved["settings"])
+            return Settings(**saved["settings"])
 
     def load(self) -> dict[str, torch.Tensor] | None:
         """The last checkpoint's tensors. `history` is set to the steps that led to it."""
@@ -61,7 +62,7 @@ class RunFolder:
             self.history = header["history"]
             return safetensors.torch.load(file.read_bytes())
 
-    def begin(self, settings: Mapping[str, Any]) -> None:
+    def begin(self, settings: Settings) -> None:
         """Claim the folder until the process ends, and drop the metrics of steps after the checkpoint."""
         if not self.writes:
             return
@@ -73,8 +74,9 @@ class RunFolder:
                 fcntl.flock(os.open(self.path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise CannotRun(f"another run is writing to {self.path}") from None
-        self.saved_settings()
-        self.write(SETTINGS, json.dumps({"format_version": FORMAT_VERSION, "settings": settings}, indent=2).encode())
+        self.saved_settings()  # It may have been filled meanwhile, too.
+        content = {"format_version": FORMAT_VERSION, "settings": dataclasses.asdict(settings)}
+        self.write(SETTINGS, json.dumps(content, indent=2).encode())
         self.write(METRICS, "".join(json.dumps(line) + "\n" for line in self.history).encode())
 
     def log(self, metrics: dict[str, float]) -> None:

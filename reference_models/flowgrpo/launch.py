@@ -1,5 +1,6 @@
 """From the command line's options to a finished run."""
 
+import errno
 import signal
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,7 @@ from adapterkit.project.package import Package
 from adapterkit.reference_models.flowgrpo.failures import Hung, TrainingFailed, describe, time_limit
 from adapterkit.reference_models.flowgrpo.folder import RunFolder
 from adapterkit.reference_models.flowgrpo.prompts import synthetic_rows
-from adapterkit.reference_models.flowgrpo.ranks import Ranks, joined_ranks
+from adapterkit.reference_models.flowgrpo.ranks import Ranks, launched_ranks
 from adapterkit.reference_models.flowgrpo.rewards import load_reward
 from adapterkit.reference_models.flowgrpo.settings import Settings, choose_settings, resumed_options
 from adapterkit.terminal import printable
@@ -33,28 +34,26 @@ def launch(
     path: Path, options: Mapping[str, Any], device: str | None, out: Path | None, resume: bool, timeout: int | None
 ) -> None:
     """Train the one package under `path`. `options` holds the fields of `Settings` that the user set."""
-    if device == "cuda" and not torch.cuda.is_available():
-        raise CannotRun("--device cuda was asked for, but torch finds no GPU")
+    ranks = launched_ranks()
+    folder = RunFolder(out, resume, writes=ranks.leads)
+    saved = folder.saved_settings()
+    package = _one_package(path, options.get("model") or (saved.model if saved else None))
+    options = {**options, "package": package.name, "model": package.model}
+    if saved:
+        options = resumed_options(saved, options)
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    options.setdefault("precision", "bf16" if device == "cuda" else "fp32")
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with joined_ranks(device) as ranks, tempfile.TemporaryDirectory(prefix="adapterkit-") as workdir:
-        console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not ranks.leads)
-        folder = RunFolder(out, resume, writes=ranks.leads)
-        saved = folder.saved_settings()
-        package = _one_package(path, options.get("model") or (saved or {}).get("model"))
-        options = {**options, "model": package.model}
-        options = resumed_options(saved, options) if saved else options
-        options.setdefault("precision", "bf16" if device == "cuda" else "fp32")
-        setup = Setup(package, Path(workdir), device, options["precision"], shrink=False, place_module=False)
-        with _explained(package, folder):
-            _train(setup, options, folder, ranks, console, timeout)
+    with _explained(package, folder), tempfile.TemporaryDirectory(prefix="adapterkit-") as workdir:
+        hosts.preload([package], device)
+        with ranks.joined(device):
+            setup = Setup(package, Path(workdir), device, options["precision"], shrink=False, place_module=False)
+            _train(setup, options, folder, ranks, timeout)
 
 
-def _train(
-    setup: Setup, options: Mapping[str, Any], folder: RunFolder, ranks: Ranks, console: Console, timeout: int | None
-) -> None:
-    hosts.preload([setup.package], setup.device)
-    # The host has now chosen vLLM's platform and imported PEFT, with the garbage collector off.
+def _train(setup: Setup, options: Mapping[str, Any], folder: RunFolder, ranks: Ranks, timeout: int | None) -> None:
+    # These import PEFT, which takes seconds that bad input should not wait for.
     from adapterkit.reference_models.flowgrpo.loop import Trainer
     from adapterkit.reference_models.flowgrpo.placement import prepare_lora
 
@@ -66,6 +65,9 @@ def _train(
     rows = read_rows(Path(settings.data), recipe) if settings.data else synthetic_rows(recipe, size)
     if timeout is None:
         timeout = TINY_TIMEOUT if policy.model.tiny and not settings.compile else 0
+    if policy.model.tiny:
+        torch.set_num_threads(1)  # On tensors this small, more threads only wait for each other.
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not ranks.leads)
 
     def say(text: str) -> None:
         console.print(printable(text))
@@ -73,7 +75,8 @@ def _train(
     say(_header(policy, settings, ranks))
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[summary]}"))
-    with time_limit(timeout) as restart_clock, Progress(*columns, console=console, transient=True) as progress:
+    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with time_limit(timeout) as restart_clock, progress:
         bar = progress.add_task("training", total=settings.steps, summary="")
         lora = prepare_lora(policy, settings, ranks)
         for metrics in Trainer(policy, lora, settings, rows, reward, folder, ranks, say).run():
@@ -121,4 +124,6 @@ def _explained(package: Package, folder: RunFolder) -> Iterator[None]:
             f"out of memory: lower --batch-size or pass --gradient-checkpointing. {folder.how_to_resume()}"
         ) from error
     except (Exception, SystemExit, Hung) as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            raise CannotRun(f"the disk is full: {error}. {folder.how_to_resume()}") from error
         raise TrainingFailed(describe(error, package)) from error

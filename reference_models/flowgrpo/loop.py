@@ -12,7 +12,7 @@ from adapterkit.records import Row
 from adapterkit.reference_models.flowgrpo import checks, pictures
 from adapterkit.reference_models.flowgrpo.fast import speed_up
 from adapterkit.reference_models.flowgrpo.folder import RunFolder
-from adapterkit.reference_models.flowgrpo.lora import Lora, for_diffusers
+from adapterkit.reference_models.flowgrpo.lora import Lora
 from adapterkit.reference_models.flowgrpo.objective import clipped_objective, group_advantages, kl_penalty
 from adapterkit.reference_models.flowgrpo.prompts import Group, step_groups
 from adapterkit.reference_models.flowgrpo.ranks import Ranks
@@ -57,7 +57,7 @@ class Trainer:
         if state:
             self.lora.restore(state)
             self.policy.sync()
-        folder.begin(dataclasses.asdict(settings))
+        folder.begin(settings)
 
         for step in range(len(folder.history) + 1, settings.steps + 1):
             if settings.fast and not self.is_fast and step > PLAIN_STEPS:
@@ -65,11 +65,10 @@ class Trainer:
                 self.is_fast = True
             metrics = self.step(step)
             if step % settings.save_every == 0 or step == settings.steps:
+                folder.write("pytorch_lora_weights.safetensors", self.lora.for_diffusers())
                 folder.save(self.lora.state())
             yield metrics
 
-        scale = settings.lora_alpha / settings.lora_rank
-        folder.write("pytorch_lora_weights.safetensors", for_diffusers(self.lora.weights(), scale))
         first = self.groups(1, slice(1))[0]
         self.show("samples_after.png", self.roll_out([Group(first.row, first.seeds[:SAMPLES_SHOWN])]))
         folder.write("plot.png", pictures.plot(folder.history))

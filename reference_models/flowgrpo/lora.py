@@ -7,8 +7,10 @@ import safetensors.torch
 import torch
 from peft.tuners.lora import LoraLayer
 
+from adapterkit.errors import CannotRun
 from adapterkit.reference_models.flowgrpo.ranks import placed_like, whole
 
+ADAPTER = "default"
 MAX_GRAD_NORM = 1.0
 WEIGHT_DECAY = 1e-4
 
@@ -16,6 +18,8 @@ WEIGHT_DECAY = 1e-4
 class Lora:
     def __init__(self, module: torch.nn.Module, learning_rate: float) -> None:
         self.layers = [layer for layer in module.modules() if isinstance(layer, LoraLayer)]
+        self.scale: float = self.layers[0].scaling[ADAPTER]
+        """Alpha over rank."""
         self.parameters = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         self.optimizer = torch.optim.AdamW(self.parameters.values(), learning_rate, weight_decay=WEIGHT_DECAY)
 
@@ -50,6 +54,9 @@ class Lora:
         return {**self.weights(), **moments}
 
     def restore(self, state: Mapping[str, torch.Tensor]) -> None:
+        saved = {name: value.shape for name, value in state.items() if "/" not in name}
+        if saved != {name: weight.shape for name, weight in self.parameters.items()}:
+            raise CannotRun("the checkpoint's LoRA does not fit: the model or its lora_targets have changed since")
         self.set_weights(state)
         for entry, value in state.items():
             name, _, key = entry.partition("/")
@@ -57,11 +64,10 @@ class Lora:
                 weight = self.parameters[name]
                 self.optimizer.state[weight][key] = placed_like(value, weight) if value.ndim else value
 
-
-def for_diffusers(weights: Mapping[str, torch.Tensor], scale: float) -> bytes:
-    """The file that `load_lora_weights` reads. Alpha over rank is folded in, so that it needs no config."""
-    tensors = {
-        f"transformer.{name.replace('.default.', '.')}": weight * scale if ".lora_B." in name else weight
-        for name, weight in weights.items()
-    }
-    return safetensors.torch.save(tensors, {"format": "pt"})
+    def for_diffusers(self) -> bytes:
+        """The file that `load_lora_weights` reads. The scale is folded in, so that it needs no config."""
+        tensors = {
+            "transformer." + name.replace(f".{ADAPTER}.", "."): weight * self.scale if ".lora_B." in name else weight
+            for name, weight in self.weights().items()
+        }
+        return safetensors.torch.save(tensors, {"format": "pt"})

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import Linear
 
-from adapterkit.reference_models.flowgrpo.lora import Lora
-
-ADAPTER = "default"
+from adapterkit.reference_models.flowgrpo.lora import ADAPTER, Lora
 
 
 def merge(lora: Lora) -> None:

@@ -35,19 +35,21 @@ class Ranks:
             distributed.all_gather_object(values, value)
         return values
 
+    @contextmanager
+    def joined(self, device: str) -> Iterator[None]:
+        if self.count > 1:
+            if device == "cuda":
+                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
+        yield
+        if self.count > 1:
+            distributed.destroy_process_group()
 
-@contextmanager
-def joined_ranks(device: str) -> Iterator[Ranks]:
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield Ranks()
-        return
-    if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, "lo")
-    distributed.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
-    yield Ranks(distributed.get_rank(), distributed.get_world_size())
-    distributed.destroy_process_group()
+
+def launched_ranks() -> Ranks:
+    return Ranks(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
 
 
 def shard(module: torch.nn.Module, device: str, ranks: Ranks) -> None:

@@ -1,9 +1,7 @@
 """Rewards that need no download, and the loading of the user's own."""
 
 import io
-import os
 import pkgutil
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,7 +43,6 @@ def load_reward(name: str) -> Reward:
         return BUILT_IN[name]
     if ":" not in name:
         raise CannotRun(f"--reward must be {', '.join(BUILT_IN)} or module:function, not {name!r}")
-    sys.path.append(os.getcwd())
     try:
         reward: Reward = pkgutil.resolve_name(name)
     except (Exception, SystemExit) as error:

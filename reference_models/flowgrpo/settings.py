@@ -15,6 +15,7 @@ from adapterkit.records import Sampling, SdeType
 class Settings:
     """The defaults suit a real checkpoint; `TINY` holds those that differ for a twin."""
 
+    package: str = ""
     model: str | None = None
     data: str | None = None
     reward: str = "colour"
@@ -85,23 +86,21 @@ def choose_settings(options: Mapping[str, Any], model: Model, device: str, ranks
         raise CannotRun(f"--prompts {settings.prompts} cannot be split evenly over {ranks} ranks")
     for name, value in dataclasses.asdict(settings).items():
         if isinstance(value, float) and not math.isfinite(value):
-            raise CannotRun(f"{_flag(name)} must be a finite number, not {value}")
+            raise CannotRun(f"--{name.replace('_', '-')} must be a finite number, not {value}")
     if settings.noise_level <= 0:
         raise CannotRun("--noise-level must be above 0: a step without noise has no log-probability")
     return settings
 
 
-def resumed_options(saved: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+def resumed_options(saved: Settings, options: Mapping[str, Any]) -> dict[str, Any]:
     """A resumed run keeps its settings, and refuses an option that would make it another run."""
+    kept = dataclasses.asdict(saved)
     for name, value in options.items():
-        if name not in MAY_CHANGE_ON_RESUME and value != saved[name]:
-            raise CannotRun(f"the run began with {_flag(name)} {saved[name]} and cannot be resumed with {value}")
-    return {**saved, **options}
+        if name not in MAY_CHANGE_ON_RESUME and value != kept[name]:
+            raise CannotRun(f"the run began with {name} {kept[name]}, and cannot be resumed with {value}")
+    del kept["compile"]  # Whether it pays depends on the steps and the machine, which may both be new.
+    return {**kept, **options}
 
 
 def _fields_of(kind: Any, source: object) -> dict[str, Any]:
     return {each.name: getattr(source, each.name) for each in dataclasses.fields(kind) if hasattr(source, each.name)}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
