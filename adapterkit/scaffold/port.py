@@ -21,7 +21,10 @@ from adapterkit.reference_models.twins.profile import Profile
 from adapterkit.reference_models.twins.trace.lab import HEIGHT, OTHER_PROMPT, PROMPT, WIDTH, same
 
 FORWARD_SETTINGS = ("output_type", "max_sequence_length")
-USUAL_FUSED_LAYERS: dict[str, tuple[str, ...]] = {"to_qkv": ("to_q", "to_k", "to_v")}
+USUAL_FUSED_LAYERS: dict[str, tuple[str, ...]] = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "add_kv_proj": ("add_q_proj", "add_k_proj", "add_v_proj"),
+}
 
 
 def with_port_fixups(profile: Profile, twin: Path) -> Profile:

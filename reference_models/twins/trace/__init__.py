@@ -16,6 +16,7 @@ from adapterkit.reference_models.twins.trace.lab import FRAMES, Lab, Unsupported
 # A twin shows neither the real size of a condition image, nor how many tokens that adds to the prompt.
 USUAL_IMAGE_SIDE = 1024
 ROOM_FOR_IMAGE_TOKENS = 2048
+ATTENTION_PROJECTIONS = (*Recipe.lora_targets, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 
 
 def trace_profile(twin: Path, pipeline: str, rollout_base: str, edit: bool | None = None) -> Profile:
@@ -115,5 +116,5 @@ def _lora_targets(transformer: torch.nn.Module, blocks: tuple[str, ...]) -> tupl
     """The usual attention projections; in a model that has none, every linear layer of a block."""
     roots = [module for module in transformer.modules() if type(module).__name__ in blocks] or [transformer]
     layers = [name for root in roots for name, layer in root.named_modules() if type(layer) is torch.nn.Linear and name]
-    usual = [target for target in Recipe.lora_targets if any(f".{name}".endswith(f".{target}") for name in layers)]
+    usual = [each for each in ATTENTION_PROJECTIONS if any(f".{name}".endswith(f".{each}") for name in layers)]
     return tuple(usual or dict.fromkeys(layers))
