@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from adapterkit.calls import IGNORED_ARGUMENTS, Call, compare, record_calls
-from adapterkit.hosts.policy import Policy, Rollout
+from adapterkit.hosts.policy import Policy
 from adapterkit.records import Row
 from adapterkit.reference_models.flowgrpo.blocks import compile_blocks
 from adapterkit.reference_models.flowgrpo.lora import Lora
@@ -54,9 +54,11 @@ def speed_up(
 
     shared = engine_copy is module
     if not shared:
-        doubled = _doubled_by_replay(policy, expected, sampled[0])
+        with record_calls(module) as replayed, torch.no_grad():
+            policy.replay(expected, 0, samples=[0])
+        doubled = _doubled(sampled[0], replayed[0])
         # With gradients on, compiled code is training's own, and rounds as that does.
-        forward = _calling(module, with_gradients=settings.compile and not sharded)
+        forward = _calling(module, replayed[0], policy.setup.device, with_gradients=settings.compile and not sharded)
         alone, paired = (_like(engine_copy.forward, each) for each in (forward, _in_pairs(forward, doubled)))
         if shared := keeps_the_samples(engine_copy, "forward", alone, "The engine keeps its own weights"):
             release(frozen_weights(engine_copy), policy.setup.device)
@@ -70,20 +72,23 @@ def speed_up(
     return shared
 
 
-def _doubled_by_replay(policy: Policy, rollout: Rollout, sampled: Call) -> set[str]:
-    """The arguments in which replay passes both CFG branches at once, where the rollout passed one."""
-    with record_calls(policy.module) as replayed, torch.no_grad():
-        policy.replay(rollout, 0, samples=[0])
+def _doubled(sampled: Call, replayed: Call) -> set[str]:
+    """The arguments in which one sample's replay passes both CFG branches at once, where its rollout passed one."""
 
     def rows(value: object) -> int | None:
         return len(value) if isinstance(value, torch.Tensor) and value.ndim else None
 
-    given = replayed[0].arguments.items()
+    given = replayed.arguments.items()
     return {name for name, value in given if rows(value) == 2 and rows(sampled.arguments.get(name)) == 1}
 
 
-def _calling(module: torch.nn.Module, with_gradients: bool) -> Forward:
+def _calling(module: torch.nn.Module, replayed: Call, device: str, with_gradients: bool) -> Forward:
+    """Arguments get the dtypes that replay gives them: positions left as floats would be rounded to bf16."""
+    dtypes = {name: value.dtype for name, value in replayed.arguments.items() if isinstance(value, torch.Tensor)}
+
     def forward(**arguments: Any) -> Any:
+        for name in dtypes.keys() & arguments.keys():
+            arguments[name] = arguments[name].to(device, dtypes[name])
         with torch.set_grad_enabled(with_gradients):
             return tree_map_only(torch.Tensor, torch.detach, module(**arguments, return_dict=False))
 

@@ -4,6 +4,7 @@ import torch
 
 from adapterkit.hosts.policy import Policy
 from adapterkit.reference_models.flowgrpo import offload
+from adapterkit.reference_models.flowgrpo.attention import fix_gradient_layout
 from adapterkit.reference_models.flowgrpo.blocks import recompute_blocks
 from adapterkit.reference_models.flowgrpo.lora import Lora
 from adapterkit.reference_models.flowgrpo.ranks import Ranks, shard
@@ -17,6 +18,8 @@ def prepare_lora(policy: Policy, settings: Settings, ranks: Ranks) -> Lora:
     for weight in module.parameters():
         if weight.requires_grad:  # In bf16 most of Adam's small steps would round to nothing.
             weight.data = weight.data.float()
+    if device == "cuda":
+        fix_gradient_layout()
     if settings.gradient_checkpointing:
         recompute_blocks(module)
     if ranks.count > 1:

@@ -53,6 +53,14 @@ def test_generated_packages_pass_on_both_paths(family, precision, projects, tmp_
         assert abs(line["loss"]) < 1e-5  # The advantages cancel.
 
 
+def test_shared_weights_keep_the_ratio_at_one_in_bf16_with_positions_past_256(projects, tmp_path):
+    assert run_cli("new", "MyPipeline", "--like", "LongCatImagePipeline", "--out", tmp_path).code == 0
+    cheap = "--prompts", 1, "--num-inference-steps", 2, "--guidance-scale", 1, "--max-sequence-length", 512
+    finished = train(tmp_path, tmp_path / "run", "--steps", 3, "--precision", "bf16", *cheap)
+    assert finished.code == 0 and "faster way" not in finished.stdout, finished
+    assert metrics(tmp_path / "run")[2]["ratio_max_error"] < 1e-5
+
+
 def test_a_run_shows_its_samples_and_its_course(reference):
     before, after = (Image.open(reference / f"samples_{when}.png") for when in ("before", "after"))
     assert before.size == after.size == (4 * 32, 32) and before.tobytes() != after.tobytes()
