@@ -23,6 +23,7 @@ from adapterkit import hosts
 from adapterkit.hosts.policy import Setup
 from adapterkit.project.discovery import find_packages
 from adapterkit.project.importing import make_importable
+from adapterkit.records import Recipe
 from adapterkit.reference_models.flowgrpo.folder import RunFolder
 from adapterkit.reference_models.flowgrpo.loop import PLAIN_STEPS, Trainer
 from adapterkit.reference_models.flowgrpo.merged import round_without_bias, rounding_noise
@@ -61,10 +62,10 @@ def peak_memory():
     return {name: size / 2**30 for name, size in peaks.items()}
 
 
-def open_trainer(folder, checkpoint, chosen, **recipe):
+def open_trainer(folder, checkpoint, chosen, lora_targets=Recipe.lora_targets):
     """What `adapterkit train` builds."""
     (package,) = find_packages([folder], str(checkpoint))
-    package = dataclasses.replace(package, recipe=recipe)
+    package = dataclasses.replace(package, recipe={"lora_targets": lora_targets})
     hosts.preload([package], DEVICE)
     make_importable(package)
     policy = hosts.open_policy(Setup(package, folder, DEVICE, "bf16", shrink=False, place_module=False))

@@ -7,10 +7,11 @@ import torch
 
 
 @pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ["MyEditPipeline", "MyImagePipeline"])
-def test_steps_in_bf16_on_the_gpu(name, tmp_path):
+# Flux has two kinds of block, which cuDNN's attention can confuse.
+@pytest.mark.parametrize("new", ["MyEditPipeline", "MyImagePipeline", "MyPipeline --like FluxPipeline"])
+def test_steps_in_bf16_on_the_gpu(new, tmp_path):
     # A new process: neither CUDA nor vLLM's choice of platform survives a fork from the CPU tests.
-    for command in (["new", name], ["train", "--device", "cuda", "--steps", "3", "--out", "run"]):
+    for command in (["new", *new.split()], ["train", "--device", "cuda", "--steps", "3", "--out", "run"]):
         subprocess.run([sys.executable, "-m", "adapterkit", *command], cwd=tmp_path, check=True)
     assert json.loads((tmp_path / "run/settings.json").read_text())["settings"]["precision"] == "bf16"
     lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
