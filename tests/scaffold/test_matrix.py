@@ -22,8 +22,8 @@ def test_a_pipeline_goes_from_its_checkpoint_to_a_training_step(engine, tmp_path
     assert not list(project.rglob("*.safetensors"))
     shutil.rmtree(checkpoint)
 
-    examples = [] if request.config.getoption("--full") else ["--examples", 1]
-    succeeded(run_cli("verify", *examples, cwd=project))
+    shorter = [] if request.config.getoption("--full") else ["--examples", 1, "--select", ",".join(matrix.CONTRACTS)]
+    succeeded(run_cli("verify", *shorter, cwd=project))
     done = run_cli("train", "--device", "cpu", "--prompts", 1, "--group-size", 2, "--out", "run", cwd=project)
     assert done.code == 0, done
     assert json.loads((project / "run/metrics.jsonl").read_text())["ratio_max_error"] < 1e-5

@@ -22,9 +22,12 @@ class Pipeline(resolve_name({0.pipeline!r})):
 class Port(resolve_name({0.rollout_base!r})):
     pass
 """
+QUICK = ("QwenImageEditPlusPipeline", "StableDiffusion3Pipeline", "WanPipeline", "ZImagePipeline")
 
 
-@pytest.mark.parametrize("key", stored_profiles())
+@pytest.mark.parametrize(
+    "key", [pytest.param(key, marks=[] if key in QUICK else pytest.mark.full) for key in stored_profiles()]
+)
 def test_a_renamed_pipeline_traces_to_its_stored_profile(engine, tmp_path, key):
     stored = stored_profiles()[key]
     (tmp_path / "renamed.py").write_text(RENAMED.format(stored))
