@@ -8,9 +8,9 @@ import typer
 
 from adapterkit.terminal import printable
 
-Device = Enum("Device", {name: name for name in ("cpu", "cuda")})
-Precision = Enum("Precision", {name: name for name in ("fp32", "bf16")})
-SdeType = Enum("SdeType", {name: name for name in ("sde", "cps", "dance_sde")})
+Device = Enum("Device", {"cpu": "cpu", "cuda": "cuda"})
+Precision = Enum("Precision", {"fp32": "fp32", "bf16": "bf16"})
+SdeType = Enum("SdeType", {"sde": "sde", "cps": "cps", "dance_sde": "dance_sde"})
 
 
 def _option(text: str, **limits: Any) -> Any:

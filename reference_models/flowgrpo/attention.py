@@ -18,7 +18,9 @@ def fix_gradient_layout() -> None:
 
 def attend(*args: Any, **kwargs: Any) -> Any:
     output = _attend(*args, **kwargs)
-    return _DenseGradient.apply(output) if output.requires_grad and output.ndim == 4 else output
+    if output.requires_grad and output.ndim == 4:
+        return _DenseGradient.apply(output)  # type: ignore[no-untyped-call]
+    return output
 
 
 class _DenseGradient(torch.autograd.Function):

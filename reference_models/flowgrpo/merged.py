@@ -50,7 +50,8 @@ class MergedLinear(Linear):
         if self.disable_adapters:
             return self.base_layer(x)
         learned = self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight
-        return _MergedProduct.apply(x, *learned, *self.operands, self.base_layer.bias, self.scaling[ADAPTER])
+        inputs = x, *learned, *self.operands, self.base_layer.bias, self.scaling[ADAPTER]
+        return _MergedProduct.apply(*inputs)  # type: ignore[no-untyped-call]
 
 
 class _MergedProduct(torch.autograd.Function):
