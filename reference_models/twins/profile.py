@@ -171,7 +171,8 @@ class Profile(Record):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> "Profile":
-        if set(self.prompt.tokenizers.values()) != set(list(self.recipe.extra_tokenizers) or [None]):
+        sources: set[str | None] = {*self.recipe.extra_tokenizers}
+        if set(self.prompt.tokenizers.values()) != (sources or {None}):
             raise ValueError("prompt.tokenizers must name each of recipe.extra_tokenizers, or else only the main ids")
         if self.takes_images != bool(self.concat or any(each.follows == "condition" for each in self.arguments)):
             raise ValueError("recipe.max_images is above 0 exactly when `concat` or an argument carries a condition")
