@@ -15,6 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from adapterkit import hosts
 from adapterkit.errors import CannotRun
 from adapterkit.hosts.policy import Policy, Setup, Unsupported
+from adapterkit.project import frames
 from adapterkit.project.dataset import read_rows
 from adapterkit.project.discovery import find_packages
 from adapterkit.project.importing import make_importable
@@ -78,6 +79,7 @@ def _train(setup: Setup, options: Mapping[str, Any], folder: RunFolder, ranks: R
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     with time_limit(timeout) as restart_clock, progress:
         bar = progress.add_task("training", total=settings.steps, summary="")
+        _load_weights(policy)
         lora = prepare_lora(policy, settings, ranks)
         for metrics in Trainer(policy, lora, settings, rows, reward, folder, ranks, say).run():
             restart_clock()
@@ -85,6 +87,19 @@ def _train(setup: Setup, options: Mapping[str, Any], folder: RunFolder, ranks: R
             if not console.is_terminal or metrics["step"] == settings.steps:
                 say(_summary(metrics))
     say(f"Every check held. The metrics, samples and LoRA are in {folder.path}")
+
+
+def _load_weights(policy: Policy) -> None:
+    """An error that passes through none of the user's code is the checkpoint's, not the package's."""
+    package = policy.setup.package
+    try:
+        _ = policy.rollout_module, policy.module
+    except (CannotRun, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if frames.culprit(frames.of_exception(error), package):
+            raise
+        raise CannotRun(f"{policy.model.description} does not load: {describe(error, package)}") from error
 
 
 def _one_package(path: Path, model: str | None) -> Package:

@@ -15,6 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
+from adapterkit.reference_models.twins.build import write_twin
 from tests.forking import FORK, in_fork, run_cli
 from tests.reference_models.flowgrpo.runs import changed, checkpoint, metrics, train
 
@@ -242,3 +243,11 @@ def test_it_takes_exactly_one_package(projects, tmp_path):
     for path, message in ((tmp_path, "no adapter package"), (projects["sd3"].parent, "there are 3")):
         finished = run_cli("train", path, cwd=tmp_path)
         assert finished.code == 2 and message in finished.stderr, finished
+
+
+def test_weights_that_do_not_fit_their_config_are_the_checkpoints_fault(projects, tmp_path):
+    in_fork(write_twin, "StableDiffusion3Pipeline", tmp_path / "model", class_name="MySdPipeline")
+    config = tmp_path / "model/transformer/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_layers": 3}))
+    finished = train(projects["sd3"], tmp_path / "run", "--model", tmp_path / "model")
+    assert finished.code == 2 and "does not load" in finished.stderr, finished
