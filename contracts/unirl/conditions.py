@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
 @contract(
     "conditions-round-trip",
-    remedy="Write every field in `to_dict` and read it in `from_dict`, which raises for a missing or mistyped slot.",
+    remedy="Write every field in `to_dict`, and read it in `from_dict`.",
     after=("rollout-output",),
     hosts=UNIRL,
 )
 def conditions_round_trip(subject: Subject) -> None:
-    """`from_dict` rebuilds the conditions that the stage sampled with, and refuses a missing or mistyped slot.
+    """`from_dict` rebuilds the conditions that the stage sampled with.
 
     Replay sees only what survives. A lost negative prompt turns CFG off in training, and raises nothing.
     """
@@ -38,6 +38,21 @@ def conditions_round_trip(subject: Subject) -> None:
     kind = runtime.classes.conditions
     difference = batch_difference("conditions", used, runtime.conditions(part), 0)
     require_same(difference, "the conditions change on their way through `to_dict` and `from_dict`", kind)
+
+
+@contract(
+    "condition-slots",
+    remedy="In `from_dict`, raise TypeError for a required slot that is absent and for any slot of another type.",
+    after=("rollout-output",),
+    hosts=UNIRL,
+)
+def condition_slots(subject: Subject) -> None:
+    """`from_dict` refuses a missing or mistyped slot.
+
+    External engines fill the slots themselves, and one that is read as None fails later or not at all.
+    """
+    probe = probe_of(subject)
+    part, kind = probe.part(), probe.runtime.classes.conditions
     require_error(lambda: kind.from_dict({}), "`from_dict` accepts a dictionary with no slot", kind.from_dict)
     for slot in part.conditions:
         mistyped = {**part.conditions, slot: "text"}
@@ -48,7 +63,7 @@ def conditions_round_trip(subject: Subject) -> None:
 @contract(
     "slice-and-join",
     remedy="Declare each per-row field with `concat_field`, and let a condition of varying length pad in `concat`.",
-    after=("conditions-round-trip", "replay-parity", "ar-replay-parity"),
+    after=("conditions-round-trip", "initial-noise", "generate-frontier", "replay-parity", "ar-reference"),
     hosts=UNIRL,
 )
 def slice_and_join(subject: Subject) -> None:

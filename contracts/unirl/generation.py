@@ -76,7 +76,7 @@ def initial_noise(subject: Subject) -> None:
 @contract(
     "sibling-noise",
     remedy="Leave the step noise to the strategy, or seed a generator from each sample's own id.",
-    after=("initial-noise",),
+    after=("initial-noise", "seed-diversity"),
     hosts=UNIRL,
 )
 def sibling_noise(subject: Subject) -> None:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @contract(
     "replay-means",
     remedy="Stack the means that `strategy.denoise` returns along axis 1, and return them as `prev_sample_means`.",
-    after=("segment-complete",),
+    after=("segment-complete", "conditions-round-trip"),
     hosts=UNIRL,
 )
 @torch.no_grad()

@@ -28,7 +28,7 @@ IRREGULAR = (0.97, 0.81, 0.74, 0.22, 0.0)
 @contract(
     "sigmas-required",
     remedy="Raise ValueError in `generate` when `sigmas` is None, and in `diffuse` when there are not T + 1 of them.",
-    after=("rollout-output",),
+    after=("sigmas-verbatim",),
     hosts=UNIRL,
 )
 def sigmas_required(subject: Subject) -> None:

@@ -73,7 +73,7 @@ def stage_protocol(subject: Subject) -> None:
 @contract(
     "shared-module",
     remedy="Keep the bundle that the pipeline is given, and read `bundle.transformer` from it at each use.",
-    after=("stage-protocol",),
+    after=("stage-protocol", "pure-bundle"),
     hosts=UNIRL,
 )
 def shared_module(subject: Subject) -> None:

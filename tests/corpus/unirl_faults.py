@@ -7,7 +7,8 @@ SD3, VIDEO = "StableDiffusion3Pipeline", "hunyuan_video15"
 
 
 class Fault:
-    def __init__(self, name, contract, says, *edits, base=IMAGE):
+    def __init__(self, name, contract, says, *edits, base=IMAGE, headline=None):
+        self.headline = headline or contract
         self.name, self.contract, self.says, self.edits, self.base = name, contract, says, edits, base
 
 
@@ -139,6 +140,7 @@ FAULTS = [
         "sibling-noise",
         "same step noise",
         stage("eta=eta,", "eta=eta, generator=[torch.Generator().manual_seed(index) for _ in sample],"),
+        headline="seed-diversity",
     ),
     Fault(
         "the last latent is not stored", "segment-complete", "lacks a latent", stage("steps), steps})", "steps), 0})")
@@ -170,7 +172,7 @@ FAULTS = [
     ),
     Fault(
         "any slot is taken",
-        "conditions-round-trip",
+        "condition-slots",
         "accepts a string",
         conditions("not isinstance(slot, Branch)", "False"),
     ),

@@ -107,7 +107,8 @@ class UniRLPolicy:
         request = self.request(rows, self.params(sampling))
         request.parts[-1].init_noise_group_ids = [str(seed) for seed in seeds]
         with self._step_noise_by_row(seeds):
-            part = self.runtime.generate(request, seeds[0]).parts[-1]
+            # Inverted, or what a stage draws from the global generator would repeat the first row's step noise.
+            part = self.runtime.generate(request, ~seeds[0]).parts[-1]
         segment, window = part.segment, _window(sampling)
         try:
             latents = torch.stack([segment.latents_at(step) for step in range(window.start, window.stop + 1)], dim=1)

@@ -22,7 +22,8 @@ def test_the_contract_that_names_the_cause_rejects_the_fault(fault, edited):
 @pytest.mark.full
 @pytest.mark.parametrize("fault", [each for each in FAULTS if each.base != VIDEO], ids=lambda fault: fault.name)
 def test_the_whole_suite_gives_the_fault_one_headline(fault, edited):
-    assert list(failures(edited(fault.base, *fault.edits), "--examples", 1)) == [fault.contract]
+    # UniRL's own sd3, on which some faults are built, already fails `sizes`.
+    assert list(failures(edited(fault.base, *fault.edits), "--examples", 1, "--ignore", "sizes")) == [fault.headline]
 
 
 def test_every_contract_has_a_package_that_trips_it():
