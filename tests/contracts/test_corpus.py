@@ -4,12 +4,17 @@ from pathlib import Path
 
 import pytest
 
-from adapterkit.contracts import CONTRACTS
+from adapterkit import hosts
+from adapterkit.contracts import CONTRACTS, NotApplicable, Violation
+from adapterkit.contracts.cases import DEFAULT_EXAMPLES, drawn
+from adapterkit.contracts.subject import Subject
+from adapterkit.hosts.policy import Setup
+from adapterkit.project.discovery import find_packages
 from adapterkit.reference_models.twins.families import FAMILIES
 from tests.corpus.edits import write_package
 from tests.corpus.faults import FAULTS
 from tests.corpus.variations import VARIATIONS
-from tests.forking import run_cli
+from tests.forking import in_fork, run_cli
 
 pytestmark = pytest.mark.usefixtures("engine")
 each_fault = pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
@@ -60,12 +65,27 @@ def test_a_sound_variation_raises_no_alarm(name, tmp_path):
     assert verify(write_package(tmp_path, *VARIATIONS[name])) == (0, [])
 
 
+def check_twenty_seeds(package_path, workdir):
+    """A seed changes only the drawn cases, so one loaded package serves for all."""
+    packages = find_packages([package_path])
+    hosts.preload(packages, "cpu")
+    subject = Subject(Setup(packages[0], workdir))
+    subject.cases = [case for seed in range(20) for case in drawn(seed, DEFAULT_EXAMPLES)]
+    for contract in CONTRACTS.values():
+        if contract.shares_trials and "verl-omni" in contract.hosts:
+            try:
+                contract.check(subject)
+            except NotApplicable:
+                continue
+            except Violation as violation:
+                return f"{contract.id}: {violation.message}; {violation.evidence}; {violation.case.argument}"
+    return None
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_seed_raises_an_alarm_on_a_generated_package(family, tmp_path):
-    package = write_package(tmp_path, [], family)
-    drawn = ",".join(id for id, each in CONTRACTS.items() if each.shares_trials and "verl-omni" in each.hosts)
-    assert [verify(package, "--select", drawn, "--seed", seed) for seed in range(20)] == [(0, [])] * 20
+    assert in_fork(check_twenty_seeds, write_package(tmp_path, [], family), tmp_path) is None
 
 
 def test_every_contract_has_a_package_that_trips_it():
