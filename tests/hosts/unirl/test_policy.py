@@ -80,7 +80,7 @@ def test_the_objective_and_its_gradient_are_those_of_unirls_flowgrpo(tmp_path):
             objective = clipped_objective(new.log_prob, old, advantages, clip_range)
             losses.append(objective + kl_weight * kl_penalty(new.mean, reference.mean, new.std))
         loss = torch.cat(losses).mean()
-        ours = torch.autograd.grad(loss, weights, materialize_grads=True)
+        ours = torch.autograd.grad(loss, weights, allow_unused=True)
 
         group = [f"prompt/{index}" for index in range(4)]
         part = dataclasses.replace(rollout.payload, sample_ids=group, rewards=rewards).compute_advantages()
