@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 
 from adapterkit.calls import compare
@@ -13,6 +15,7 @@ from adapterkit.contracts.trial import TOLERANCE, Trial
 
 # With 18 target and 32 condition tokens, 2 and 5 divide the sum, and 3 and 4 divide only one part.
 SP_SIZES = (2, 3, 4, 5)
+LARGEST_SP_SIZE = 64
 STAGGERED = BATCH.but(prompt_words=(2, 9, 5), steps=5, window=(2, 0, 4))
 
 
@@ -68,11 +71,13 @@ def sp_padding(trial: Trial) -> None:
     The training engine adds that padding, which the rollout never saw.
     """
     needs_parallel_plan(trial)
-    for sp_size in SP_SIZES:
-        if (padded := replay_with_sp(trial, sp_size)) is not None:
-            difference = compare(f"sp_size {sp_size}, mean", trial.replays[0].transition.mean, padded, TOLERANCE)
-            where = trial.subject.training_code("prepare_model_inputs")
-            require_same(difference, "sequence-parallel padding changes the transition", where)
+    longest = trial.subject.verl.micro_batch(trial.rollout).embeddings[0].shape[1]
+    replays = ((size, replay_with_sp(trial, size)) for size in range(2, LARGEST_SP_SIZE + 1) if longest % size)
+    accepted = ((size, mean) for size, mean in replays if mean is not None)
+    for sp_size, padded in itertools.islice(accepted, 2):
+        difference = compare(f"sp_size {sp_size}, mean", trial.replays[0].transition.mean, padded, TOLERANCE)
+        where = trial.subject.training_code("prepare_model_inputs")
+        require_same(difference, "sequence-parallel padding changes the transition", where)
 
 
 @contract(

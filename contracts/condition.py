@@ -134,7 +134,7 @@ def cfg_condition(trial: Trial) -> None:
     "position-metadata",
     remedy="Return the stock pipeline's shapes or position ids from the rollout, and pass them to both CFG branches. "
     "Do not infer a grid from a token count.",
-    after=("replay-runs", "window-alignment"),
+    after=("replay-runs", "window-alignment", "condition-latents"),
 )
 @for_cases()
 def position_metadata(trial: Trial) -> None:

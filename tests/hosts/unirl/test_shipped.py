@@ -9,7 +9,7 @@ VERDICTS = {
     "sd3": {"sizes"},
     "qwen_image": set(),
     "qwen_image_edit_plus": set(),
-    "flux2_klein": {"condition-latents", "position-metadata", "condition-slots"},
+    "flux2_klein": {"condition-latents", "condition-slots"},
     "qwen3": {"stop-tokens"},
 }
 
