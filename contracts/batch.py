@@ -47,11 +47,11 @@ def needs_parallel_plan(trial: Trial) -> None:
         raise NotApplicable("diffusers cannot run this transformer with sequence parallelism")
 
 
-def replay_with_sp(trial: Trial, sp_size: int) -> torch.Tensor | None:
+def replay_with_sp(trial: Trial, sp_size: int, samples: list[int] | None = None) -> torch.Tensor | None:
     """The mean, with the text padded for `sp_size` ranks, or None if the package refuses that size."""
     try:
         with torch.no_grad():
-            return trial.subject.verl.replay(trial.rollout, 0, sp_size=sp_size).mean
+            return trial.subject.verl.replay(trial.rollout, 0, samples, sp_size).mean
     except Exception as error:
         if is_refusal(error, trial.subject):
             return None
@@ -71,13 +71,15 @@ def sp_padding(trial: Trial) -> None:
     The training engine adds that padding, which the rollout never saw.
     """
     needs_parallel_plan(trial)
-    longest = trial.subject.verl.micro_batch(trial.rollout).embeddings[0].shape[1]
-    replays = ((size, replay_with_sp(trial, size)) for size in range(2, LARGEST_SP_SIZE + 1) if longest % size)
-    accepted = ((size, mean) for size, mean in replays if mean is not None)
-    for sp_size, padded in itertools.islice(accepted, 2):
-        difference = compare(f"sp_size {sp_size}, mean", trial.replays[0].transition.mean, padded, TOLERANCE)
-        where = trial.subject.training_code("prepare_model_inputs")
-        require_same(difference, "sequence-parallel padding changes the transition", where)
+    for sample, length in enumerate(trial.rollout.payload.fields["prompt_embeds_mask"].sum(1).tolist()):
+        padding_sizes = (size for size in range(2, LARGEST_SP_SIZE + 1) if length % size)
+        replays = ((size, replay_with_sp(trial, size, [sample])) for size in padding_sizes)
+        for sp_size, padded in itertools.islice(((size, mean) for size, mean in replays if mean is not None), 2):
+            difference = compare(
+                f"sp_size {sp_size}, mean", trial.replays[0].transition.mean[sample], padded[0], TOLERANCE
+            )
+            where = trial.subject.training_code("prepare_model_inputs")
+            require_same(difference, "sequence-parallel padding changes the transition", where)
 
 
 @contract(

@@ -97,6 +97,8 @@ def _dump_stack_on_death(dump: int) -> None:
         _exit(status)
 
     os._exit = exit_with_stack
+    # If it was on already, a library has since taken its signals, and `enable` alone would not take them back.
+    faulthandler.disable()
     faulthandler.enable(dump)
     faulthandler.register(DUMP_SIGNAL, dump)
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -80,7 +80,7 @@ def test_the_objective_and_its_gradient_are_those_of_unirls_flowgrpo(tmp_path):
             objective = clipped_objective(new.log_prob, old, advantages, clip_range)
             losses.append(objective + kl_weight * kl_penalty(new.mean, reference.mean, new.std))
         loss = torch.cat(losses).mean()
-        ours = torch.autograd.grad(loss, weights, allow_unused=True)
+        ours = torch.autograd.grad(loss, weights, materialize_grads=True)
 
         group = [f"prompt/{index}" for index in range(4)]
         part = dataclasses.replace(rollout.payload, sample_ids=group, rewards=rewards).compute_advantages()
@@ -102,7 +102,8 @@ def test_the_objective_and_its_gradient_are_those_of_unirls_flowgrpo(tmp_path):
         assert theirs.metrics["kl_ref_mean"] > 1e-4
         assert loss.item() == pytest.approx(theirs.loss, abs=1e-6)
         for weight, gradient in zip(weights, ours, strict=True):
-            torch.testing.assert_close(gradient, weight.grad, rtol=1e-4, atol=1e-7)
+            their_gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            torch.testing.assert_close(gradient, their_gradient, rtol=1e-4, atol=1e-7)
 
     in_fork(check)
 
