@@ -16,6 +16,8 @@ def activate(device: str) -> None:
     global portable_device
     os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    # One of vLLM's quantisation libraries would start a C++ build at import, which takes a core and outlives us.
+    os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
     if device == "cpu" or not _has_cuda_kernels():
         portable_device = device
 
