@@ -38,7 +38,7 @@ def _declares_stepwise(trial: Trial) -> bool:
 @contract(
     "warm-up",
     remedy="When `req.is_dummy_run()`, run the stock pipeline unrecorded, or return an empty DiffusionOutput.",
-    after=("rollout-output",),
+    after=("rollout-output", "seed-repeats"),
     hosts=VERL_OMNI,
 )
 @for_cases(Case())
@@ -112,7 +112,7 @@ def packed_requests(trial: Trial) -> None:
     "step-execution",
     remedy="Give prepare_encode, denoise_step, step_scheduler and post_decode the logic of `forward`, or set "
     "`supports_step_execution = False`.",
-    after=("sde-step", "seed-repeats", "warm-up"),
+    after=("sde-step", "seed-repeats", "warm-up", "bf16"),
     hosts=VERL_OMNI,
 )
 @for_cases(STAGGERED)

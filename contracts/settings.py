@@ -21,6 +21,7 @@ REFUSE = "Or raise a ValueError that says what is not supported."
 def require_agreement(trial: Trial) -> None:
     for step in (
         trajectory.trajectory_shape,
+        trajectory.output_size,
         trajectory.schedule,
         trajectory.window_alignment,
         rollout.rollout_parity,
@@ -40,9 +41,6 @@ def sizes(trial: Trial) -> None:
     Square sizes hide swapped axes, and sizes that follow the source or the model's maximum instead of the request.
     """
     require_agreement(trial)
-    actual, asked = trial.rollout.media.shape[-2:], trial.case.size
-    if any(abs(got - wanted) >= 16 for got, wanted in zip(actual, asked, strict=True)):
-        raise Violation("the output does not have the requested size", f"asked for {asked}, got {tuple(actual)}")
 
 
 @contract("condition-count", remedy=f"Encode and describe every image. {REFUSE}", after=ALL_AGREE)

@@ -13,7 +13,7 @@ from adapterkit.calls import Difference, evaluations, unmatched
 from adapterkit.contracts.cases import Case
 from adapterkit.contracts.definition import NotApplicable, Violation
 from adapterkit.contracts.reference import LayoutError, Reference, follow
-from adapterkit.contracts.trial import TOLERANCE, Trial
+from adapterkit.contracts.trial import TOLERANCE, Trial, holds
 from adapterkit.records import Row, Sampling
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Stock:
         def first_call(pipeline: Any, run: Callable[[Row, Sampling], torch.Tensor]) -> Any:
             return evaluations(self._follow(trial, 0, pipeline, run).steps[trial.first_step(0)].calls)
 
-        rollout = trial.evaluations_at(0, 0)
+        rollout = [each for each in trial.rollout_evaluations if holds(each, trial.rollout.latents[0, 0])]
         diffusers = first_call(self.pipeline, self._run_diffusers)
         from_diffusers = unmatched(diffusers, rollout, TOLERANCE)
         if not from_diffusers or self.subject.setup.package.host != "verl-omni":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 
 import torch
@@ -12,6 +13,7 @@ from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.trial import Trial, holds
 
 SIGMA_TOLERANCE = 2e-6
+GRID = 16
 
 
 @contract(
@@ -42,10 +44,28 @@ def trajectory_shape(trial: Trial) -> None:
 
 
 @contract(
+    "output-size",
+    remedy="Use the request's height and width, or raise a ValueError that says which sizes the model takes.",
+    after=("rollout-output",),
+)
+@for_cases()
+def output_size(trial: Trial) -> None:
+    """The output has the requested size, up to rounding to the patch grid.
+
+    Training takes the size from its config, not from the rollout, for its schedule and its positions.
+    """
+    shape, asked = trial.rollout.media.shape, trial.case.size
+    # Which axes these are is for `decoded-output` to judge.
+    if not any(abs(h - asked[0]) < GRID and abs(w - asked[1]) < GRID for h, w in itertools.pairwise(shape)):
+        evidence = f"asked for {asked}, got shape {tuple(shape[1:])}"
+        raise Violation("the output does not have the requested size", evidence, trial.subject.rollout_code)
+
+
+@contract(
     "schedule",
     remedy="Compute the sigmas and mu as the stock pipeline does, from the target's tokens alone, on both sides. Store "
     "the scheduler's own timesteps, not the transformer's argument.",
-    after=("trajectory-shape", "sigmas-verbatim"),
+    after=("trajectory-shape", "output-size", "sigmas-verbatim"),
 )
 @for_cases()
 def schedule(trial: Trial) -> None:

@@ -12,7 +12,7 @@ import torch
 from adapterkit.calls import compare, evaluations, record_calls, unmatched
 from adapterkit.contracts.cases import GUIDED, Case
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
-from adapterkit.contracts.properties import for_cases, require_same
+from adapterkit.contracts.properties import for_cases
 from adapterkit.contracts.trial import TOLERANCE, Trial
 
 if TYPE_CHECKING:
@@ -47,23 +47,28 @@ def arguments_of(trial: Trial, sample: int = 0) -> dict[str, Any]:
 )
 @for_cases(Case(prompt_words=(3, 3)))
 def condition_delivery(trial: Trial) -> None:
-    """The agent loop delivers each row's own condition image to the rollout, with the transparent ones as RGB.
+    """The agent loop delivers each row's own condition image to the rollout, in a form that it can use.
 
     The stock loop finds images only through `<checkpoint>/processor`. Tests that build requests by hand miss that.
     """
     trial.subject.needs_images()
-    sent = arguments_of(trial).get("image_data") or []
-    if len(sent) != len(trial.rows[0].images):
-        raise Violation(f"the agent loop sends {len(sent)} images for a row that has {len(trial.rows[0].images)}")
     policy = trial.subject.verl
-    if policy.adapters.agent_loop is None:
-        return
-    rows = [dataclasses.replace(row, images=tuple(each.convert("RGBA") for each in row.images)) for row in trial.rows]
-    expected = [policy.roll_out([row], [0], trial.sampling).latents[0] for row in trial.rows]
-    difference = compare(
-        "latents", torch.stack(expected), policy.roll_out(rows, [0] * len(rows), trial.sampling).latents, 0
-    )
-    require_same(difference, "rows that run at once, with RGBA images, do not each get their own image", None)
+    # The stock loop's dataset class drops an alpha channel. A package's own loop reads the files itself.
+    mode = "RGBA" if policy.adapters.agent_loop else "RGB"
+    rows = [dataclasses.replace(row, images=tuple(each.convert(mode) for each in row.images)) for row in trial.rows]
+    requests = policy.agent.requests([(row, policy.sampling_params(trial.sampling, 0)) for row in rows])
+    sent = [request.get("image_data") or [] for request in requests]
+    for row, images in zip(rows, sent, strict=True):
+        if len(images) != len(row.images):
+            raise Violation(f"the agent loop sends {len(images)} images for a row that has {len(row.images)}")
+    if len(rows) > 1 and all(images == sent[0] for images in sent):
+        raise Violation("rows that run at once get the same image")
+    if any(getattr(image, "mode", "RGB") != "RGB" for image in sent[0]):
+        trial.rollout  # noqa: B018 (only then is a failure below the alpha channel's)
+        try:
+            policy.roll_out(rows[:1], [0], trial.sampling)
+        except Exception as error:
+            raise Violation("an image with an alpha channel is sent on as it is, and fails", str(error)) from error
 
 
 @contract(

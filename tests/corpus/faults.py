@@ -400,6 +400,18 @@ FAULTS = [
         Edit("agent_loop.py", '.convert("RGB")', ""),
         like="FluxKontextPipeline",
     ),
+    Fault(
+        "image kept on the class",
+        "condition-delivery",
+        "same image",
+        Edit("agent_loop.py", "self.images", "MyAgentLoop.images"),
+        Edit(
+            "agent_loop.py",
+            "        return await",
+            "        await self.loop.run_in_executor(None, len, files)\n        return await",
+        ),
+        like="FluxKontextPipeline",
+    ),
     # The condition in training
     Fault("unclear without an image", "condition-required", "does not say", rollout("if not images:", "if False:")),
     Fault(
@@ -563,14 +575,14 @@ FAULTS = [
     # Settings
     Fault(
         "O3 size follows the source",
-        "rollout-parity",
-        "",
+        "output-size",
+        "requested size",
         before(rollout, "height, width = params", "params.width, params.height = images[0].size"),
     ),
     Fault(
         "O4 small sizes scaled up",
-        "schedule",
-        "",
+        "output-size",
+        "requested size",
         before(
             rollout,
             "height, width = params",

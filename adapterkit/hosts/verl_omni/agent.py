@@ -23,6 +23,8 @@ PLACEHOLDER = "<image>"
 PROMPT_LENGTH = 32768
 
 Messages = list[dict[str, Any]]
+Job = tuple[Row, dict[str, Any]]
+"""A row and its sampling parameters."""
 Serve = Callable[[dict[str, Any]], Any]
 """Stands for the server, and gets the arguments of its `generate`."""
 
@@ -49,32 +51,37 @@ class Agent:
             extra_tokenizer_map=model_config.extra_tokenizer_map,
         )
 
-    def run(self, jobs: Sequence[tuple[Row, dict[str, Any]]], serve: Serve) -> list[Any]:
-        """Each row, with its sampling parameters, gets a loop of its own, and all run at once as in VeRL-Omni."""
+    def run(self, jobs: Sequence[Job], serve: Serve) -> list[Any]:
+        """Each job gets a loop of its own, and all run at once, as in VeRL-Omni."""
+        outputs = self._gather(jobs, serve)
+        for output in outputs:
+            if isinstance(output, BaseException):
+                raise output
+        return outputs
 
+    def requests(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
+        """What the loops would send to the server."""
+
+        def intercept(arguments: dict[str, Any]) -> None:
+            raise _Intercepted(arguments)
+
+        outputs = self._gather(jobs, intercept)
+        for output in outputs:
+            if not isinstance(output, _Intercepted):
+                raise output if isinstance(output, BaseException) else TransportError("the agent loop sends nothing")
+        return [output.arguments for output in outputs]
+
+    def request(self, row: Row, sampling_params: dict[str, Any]) -> dict[str, Any]:
+        return self.requests([(row, sampling_params)])[0]
+
+    def _gather(self, jobs: Sequence[Job], serve: Serve) -> list[Any]:
         async def run_one(row: Row, sampling_params: dict[str, Any]) -> Any:
             return await self._new_loop(server_manager=_Server(serve)).run(sampling_params, **self._sample(row))
 
         async def run_all() -> list[Any]:
             return await asyncio.gather(*(run_one(*job) for job in jobs), return_exceptions=True)
 
-        outputs = self._events.run_until_complete(run_all())
-        for output in outputs:
-            if isinstance(output, BaseException):
-                raise output
-        return outputs
-
-    def request(self, row: Row, sampling_params: dict[str, Any]) -> dict[str, Any]:
-        """What the loop would send to the server."""
-
-        def intercept(arguments: dict[str, Any]) -> None:
-            raise _Intercepted(arguments)
-
-        try:
-            self.run([(row, sampling_params)], intercept)
-        except _Intercepted as intercepted:
-            return intercepted.arguments
-        raise TransportError("the agent loop never called the server")
+        return self._events.run_until_complete(run_all())
 
     def _sample(self, row: Row) -> dict[str, Any]:
         """The row as VeRL-Omni's dataset class hands it on: `<image>` placeholders have become images."""
