@@ -71,13 +71,22 @@ def _stock_branches(trial: Trial, sample: int, column: int) -> list[Evaluation]:
     return evaluations(trial.references[sample].steps[trial.first_step(sample) + column].calls)
 
 
+def _replayed_branches(trial: Trial, sample: int, column: int) -> list[Evaluation]:
+    """Replay's evaluations of one sample or, if some of them lack its latent, of the whole batch."""
+    batch = trial.replays[column].evaluations
+    own = [each for each in batch if holds(each, trial.rollout.latents[sample, column])]
+    return own if len(own) * len(trial.rows) == len(batch) else batch
+
+
 def used_branches(trial: Trial, sample: int, column: int) -> list[Evaluation]:
     """The rollout's evaluations that replay must repeat: not a branch that it ran although CFG was off."""
     branches = trial.evaluations_at(sample, column)
     if len(branches) * len(trial.rows) <= len(trial.replays[column].evaluations):
         return branches
     stock = _stock_branches(trial, sample, column)
-    return _partners(stock, branches) if len(stock) < len(branches) else branches
+    if len(stock) >= len(branches) or not trial.replays[column].evaluations:
+        return branches
+    return _partners(_replayed_branches(trial, sample, column)[: len(stock)], branches)
 
 
 def _remembered(find: Callable[[Trial], list[Mismatch]]) -> Callable[[Trial], list[Mismatch]]:
@@ -99,10 +108,7 @@ def replay_against_rollout(trial: Trial) -> list[Mismatch]:
     found = []
     for sample, column in trial.stored_steps():
         place = f"sample {sample}, column {column} of the window"
-        batch = trial.replays[column].evaluations
-        own = [each for each in batch if holds(each, trial.rollout.latents[sample, column])]
-        whole = len(own) * len(trial.rows) == len(batch)
-        found += mismatches(used_branches(trial, sample, column), own if whole else batch, place)
+        found += mismatches(used_branches(trial, sample, column), _replayed_branches(trial, sample, column), place)
     return found
 
 

@@ -104,7 +104,8 @@ def noise_free(trial: Trial) -> None:
         expected = trial.expected(sample, column).mean
         landed = in_layout(trial.rollout.latents[sample, column + 1], expected)
         difference = compare(f"latent after column {column}", expected, landed, TOLERANCE)
-        suspects = "its CFG rule" if trial.case.true_cfg_scale > 1 else "its sign, its crop or a `noise_level or ...`"
+        is_guided = len(trial.evaluations_at(sample, column)) > 1
+        suspects = "its CFG rule or scale" if is_guided else "its sign, its crop or a `noise_level or ...`"
         require_same(
             difference,
             f"without noise, the rollout leaves the stock trajectory: suspect {suspects}",
