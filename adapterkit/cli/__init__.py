@@ -8,6 +8,7 @@ import typer
 from adapterkit import __version__
 from adapterkit.cli import explain, new, tiny, train, verify
 from adapterkit.errors import CannotRun
+from adapterkit.interrupts import unwind_on_signals
 from adapterkit.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -31,6 +32,7 @@ def options(
 
 
 def main() -> None:
+    unwind_on_signals()
     try:
         app(prog_name="adapterkit")
     except CannotRun as error:

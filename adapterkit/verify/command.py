@@ -1,7 +1,5 @@
-"""`verify` as a process: its signals, its streams and its exit status."""
+"""`verify` as a process: its streams and its exit status."""
 
-import signal
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,9 +14,6 @@ def run(paths: Sequence[Path], options: Options, format: str, output: Path | Non
     started = time.monotonic()
     if watching and format != "text" and not output:
         raise CannotRun(f"--watch prints text as it goes, so --format {format} needs --output FILE")
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        # Unwind, as Ctrl-C does, so that the workers and their folders go too.
-        signal.signal(number, lambda number, frame: sys.exit(128 + number))
     with Destination(format, output) as destination:
         destination.show_status("Loading the libraries")
         with fast_imports():

@@ -10,6 +10,7 @@ import argparse
 import os
 import platform
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -153,7 +154,7 @@ class Benchmarks:
                         process.read_until("Watching")
             finally:
                 process.popen.terminate()
-            _, peak = process.finish(expected=process.popen.wait())  # we ended it ourselves
+            _, peak = process.finish(expected=128 + signal.SIGTERM)
             for name, seconds in times.items():
                 show(f"verify --watch: {name}", input, seconds, peak)
 
