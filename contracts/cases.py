@@ -117,7 +117,8 @@ class Case:
             where = ".".join(map(str, problem["loc"])) or "it"
             raise CannotRun(f"--case takes a case as a failure prints it, but {where}: {problem['msg']}") from error
         numbers = (*case.size, *case.image_size, case.steps, case.images, *case.prompt_words, len(case.prompt_words))
-        if not all(0 < number <= LARGEST_NUMBER for number in numbers):
+        optional = (case.negative_words, case.shorter_text, *(case.window or ()))
+        if min(numbers) < 1 or not all(0 <= (number or 0) <= LARGEST_NUMBER for number in (*numbers, *optional)):
             raise CannotRun(f"--case takes sizes and counts from 1 to {LARGEST_NUMBER}")
         return case
 
@@ -151,6 +152,8 @@ COVERING = (
     ),
     Case(size=(32, 32), guidance_scale=1.0, steps=3, sde_type="dance_sde", noise_level=1.2, prompt_words=(24,)),
 )
+GLANCED = 2
+"""How many of those `--watch` takes through every contract before it starts on the rest."""
 
 
 def drawn(seed: int, examples: int) -> list[Case]:

@@ -51,7 +51,7 @@ def gradients(trial: Trial) -> None:
 
     A detached branch or a frozen layer leaves every value right. The last block's text layers may rightly get none.
     """
-    trial.replays  # noqa: B018 (a refused size is tried again as another)
+    trial.roll_out()  # a refused size is tried again as another
     trial = _with_lora(trial)
     module, where = trial.policy.module, trial.subject.training_code("forward_and_sample_previous_step")
     _randomise(module, 0, trial.policy.model.recipe.lora_targets)

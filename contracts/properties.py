@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,8 +47,8 @@ class Property:
         functools.update_wrapper(self, check)
 
     def __call__(self, subject: Subject) -> None:
-        subject.policy  # noqa: B018 (a package that does not load fails on no case in particular)
-        cases: Iterable[Case] = [subject.only_case] if subject.only_case else self._cases or subject.cases
+        subject.load()  # a package that does not load fails on no case in particular
+        cases = [subject.only_case] if subject.only_case else self._cases or subject.cases
         skipped: list[NotApplicable] = []
         for case in cases:
             try:
@@ -57,7 +57,7 @@ class Property:
                 skipped.append(reason)
             except Violation as violation:
                 raise self._shrunk(subject, case, violation)  # noqa: B904 (it keeps the package's error as its cause)
-        if len(skipped) == len(list(cases)):
+        if len(skipped) == len(cases):
             raise skipped[0]
 
     def _attempt(self, subject: Subject, case: Case) -> None:

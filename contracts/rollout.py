@@ -193,7 +193,7 @@ def _unvaried(trial: Trial) -> Trial:
     if trial.case.vary == "image":
         trial.subject.needs_images()
     usual = trial.subject.trial(trial.case.but(vary=None))
-    usual.rollout  # noqa: B018
+    usual.roll_out()
     return usual
 
 

@@ -63,7 +63,7 @@ def seed_list(trial: Trial) -> None:
     """
     from adapterkit.hosts.verl_omni import server
 
-    trial.rollout  # noqa: B018 (a refused size is tried again as another)
+    trial.roll_out()  # a refused size is tried again as another
     engine, runs = trial.subject.verl.engine, []
     for disturbance in range(2):
         _disturb_global_generators(disturbance)

@@ -51,7 +51,7 @@ def condition_count(trial: Trial) -> None:
     An adapter written for one image tends to drop the others, or their positions, in silence.
     """
     trial.subject.needs_images()
-    trial.rollout  # noqa: B018 (a refusal passes)
+    trial.roll_out()  # a refusal passes
     if trial.case.images > trial.policy.model.recipe.max_images:
         raise Violation("the rollout accepts more images than the model takes", where=trial.subject.rollout_code)
     require_agreement(trial)

@@ -37,14 +37,20 @@ class Subject:
         self.keys: set[tuple[str, str]] = set()
         self.stock = Stock(self)
         self.shrunk = 0
+        self.glancing = False
+        self._policy: Policy | None = None
         self._trials: dict[Case, Trial] = {}
         # TF32 convolutions would round a GPU's fp32 comparisons to three digits.
         torch.backends.cudnn.allow_tf32 = False
 
-    @cached_property
+    def load(self) -> Policy:
+        self._policy = self._policy or self.open_policy()
+        return self._policy
+
+    @property
     def policy(self) -> Policy:
         """In fp32 and with its own weights. A contract that changes weights opens another."""
-        return self.open_policy()
+        return self.load()
 
     @cached_property
     def bf16_policy(self) -> Policy:
@@ -63,9 +69,13 @@ class Subject:
         """The policy, for contracts that hold on VeRL-Omni alone."""
         return cast("VerlOmniPolicy", self.policy)
 
-    @cached_property
+    @property
     def cases(self) -> list[Case]:
-        return [*cases.COVERING, *cases.drawn(self.seed, self.examples)]
+        return [*cases.COVERING[: cases.GLANCED]] if self.glancing else [*cases.COVERING, *self.drawn_cases]
+
+    @cached_property
+    def drawn_cases(self) -> list[Case]:
+        return cases.drawn(self.seed, self.examples)
 
     def trial(self, case: Case) -> Trial:
         if case not in self._trials:

@@ -47,9 +47,13 @@ class Trial:
             rollout = self.policy.roll_out(self.rows, self.case.seeds, self.sampling)
         return rollout, evaluations(calls)
 
+    def roll_out(self) -> Rollout:
+        """Sample, unless that is done. A check calls this where it matters when the package runs, or refuses."""
+        return self._recorded_rollout[0]
+
     @property
     def rollout(self) -> Rollout:
-        return self._recorded_rollout[0]
+        return self.roll_out()
 
     @property
     def rollout_evaluations(self) -> list[Evaluation]:

@@ -16,6 +16,7 @@ from typing import NoReturn
 from adapterkit import hosts
 from adapterkit.contracts import CONTRACTS
 from adapterkit.hosts.policy import Setup
+from adapterkit.interrupts import STOP_SIGNALS
 from adapterkit.project import frames
 from adapterkit.project.frames import Frame
 from adapterkit.project.importing import make_importable
@@ -23,6 +24,7 @@ from adapterkit.project.package import Package
 from adapterkit.verify import outcome
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
+from adapterkit.verify.progress import Task
 
 DUMP_SIGNAL = signal.SIGUSR2
 """Makes a worker write its stack to its dump file, even while native code holds the interpreter."""
@@ -48,14 +50,15 @@ def serve(package: Package, options: Options, scratch: Path, parent: Connection,
 
     worker, subject = os.getpid(), None
     while True:
-        contract = CONTRACTS[parent.recv()]
+        task: Task = parent.recv()
         try:
             if subject is None:
                 if options.device != "cpu":
                     hosts.preload([package], options.device, options.require_real_host)
                 make_importable(package)
                 subject = Subject(setup, options.seed, options.examples or DEFAULT_EXAMPLES, options.case, options.data)
-            contract.check(subject)
+            subject.glancing = task.glance
+            CONTRACTS[task.contract].check(subject)
             result = Outcome("passed")
         except BaseException as error:
             result = outcome.of_exception(error, package, options.full_trace)
@@ -72,9 +75,8 @@ def serve(package: Package, options: Options, scratch: Path, parent: Connection,
 def _detach(output: int) -> None:
     """Leave the terminal and the parent's process group, and never outlive the parent."""
     os.setsid()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(output, 1)
     os.dup2(output, 2)

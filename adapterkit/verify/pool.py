@@ -5,12 +5,13 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 
+from adapterkit.interrupts import uninterrupted
 from adapterkit.project import frames
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
 from adapterkit.verify.plan import IMPORTS
-from adapterkit.verify.progress import Progress
-from adapterkit.verify.worker import Worker, uninterrupted
+from adapterkit.verify.progress import Progress, Task
+from adapterkit.verify.worker import Worker
 
 MAX_WORKERS = 4
 """Each worker holds its own models, so memory sets the limit before cores do."""
@@ -39,7 +40,7 @@ def run(progresses: Sequence[Progress], options: Options) -> Generator[list[Prog
             while len(seats) < _cores() and (progress := _neediest(progresses, seats)):
                 with uninterrupted():
                     seats.append(_Seat(Worker(progress.job.package, options), progress))
-                seats[-1].worker.begin(IMPORTS)
+                seats[-1].worker.begin(Task(IMPORTS))
             if not seats:
                 return
             wait([end for seat in seats for end in (seat.worker.connection, seat.worker.output)], _TICK_SECONDS)
@@ -64,7 +65,7 @@ def _neediest(progresses: Sequence[Progress], seats: Sequence[_Seat]) -> Progres
     """The package with the fewest workers among those that have work for one more."""
     workers = {}
     for progress in progresses:
-        running = [seat.worker.contract for seat in seats if seat.progress is progress]
+        running = [seat.worker.task.contract for seat in seats if seat.progress is progress]
         unstarted = not running and not progress.outcomes
         if unstarted or progress.lanes() > running.count(IMPORTS):
             workers[progress] = len(running)
@@ -73,9 +74,9 @@ def _neediest(progresses: Sequence[Progress], seats: Sequence[_Seat]) -> Progres
 
 def _advance(seat: _Seat, outcome: Outcome, seats: list[_Seat]) -> None:
     worker, progress = seat.worker, seat.progress
-    progress.record(worker.contract, outcome)
+    progress.record(worker.task, outcome)
     if outcome.kind in ("failed", "blocked") and not worker.alive:
-        progress.block_after(worker.contract)
+        progress.block_after(worker.task.contract)
     elif following := progress.take(worker, alone=sum(each.progress is progress for each in seats) == 1):
         seat.probes, seat.last_seen = 0, None
         worker.begin(following)
@@ -93,7 +94,7 @@ def _stop_if_hung(seat: _Seat, hangs: dict[tuple[Progress, Place], str], timeout
     if worker.seconds > timeout:
         outcome = worker.abandon(f"hung: no result within {timeout:g} s (--timeout)")
         place = _place(outcome.place)
-        hangs.setdefault((progress, place), worker.contract)
+        hangs.setdefault((progress, place), worker.task.contract)
         return replace(outcome, signature=place)
     if any(hung is progress for hung, _ in hangs) and worker.seconds > (seat.probes + 1) * _PROBE_SECONDS:
         place, before = _place(frames.culprit(worker.stack(), worker.package)), seat.last_seen

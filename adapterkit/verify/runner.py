@@ -12,7 +12,7 @@ from adapterkit.verify import pool
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
 from adapterkit.verify.plan import IMPORTS, plan
-from adapterkit.verify.progress import Progress
+from adapterkit.verify.progress import Progress, Task
 from adapterkit.verify.results import Report
 from adapterkit.verify.verdicts import judge
 
@@ -47,7 +47,7 @@ def preload(progresses: Sequence[Progress], options: Options) -> None:
             if len(group) == len(progresses):
                 raise
             for progress in group:
-                progress.record(IMPORTS, Outcome("cannot run", str(error)))
+                progress.record(Task(IMPORTS), Outcome("cannot run", str(error)))
     for module in ("adapterkit.contracts.subject", "hypothesis"):
         import_module(module)
 

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import closing
 from pathlib import Path
 from typing import NoReturn
@@ -27,35 +27,43 @@ class Watch:
         self.saves = Saves(paths, options.data)
         self.failing: set[tuple[str, str]] = set()
         """Each package's name, with each contract that has failed and not passed since."""
+        self.edited: set[str] = set()
+        """The packages that were saved, and have not been checked to the end since."""
         self.shown: set[tuple[str, str]] = set()
 
     def run(self) -> NoReturn:
-        self._check(plan(self.paths, self.options))
+        self._check(plan(self.paths, self.options), set())
         while True:
             saved = self.saves.wait()
             self.destination.say("")
             if not saved.isdisjoint(_loaded_files()):
                 self._start_afresh()
             try:
-                self._check(plan(self.paths, self.options))
+                self._check(plan(self.paths, self.options), saved)
             except CannotRun as error:
                 complain(str(error))
 
-    def _check(self, jobs: Sequence[Job]) -> None:
-        """One pass, last failures first. A save ends it, since the rest would judge old code."""
+    def _check(self, jobs: Sequence[Job], saved: Set[Path]) -> None:
+        """One pass, in the order in which news is likely. A save ends it, since the rest would judge old code."""
         self.saves.follow([job.package for job in jobs])
         self.shown.clear()
-        progresses = [Progress(job, first={id for name, id in self.failing if name == job.name}) for job in jobs]
+        self.edited |= {job.name for job in jobs if any(file.is_relative_to(job.package.path) for file in saved)}
+        progresses = [
+            Progress(job, first={id for name, id in self.failing if name == job.name}, glance=bool(saved))
+            for job in jobs
+        ]
         preload(progresses, self.options)
-        self.destination.show_status("Checking")
         started = time.monotonic()
-        queue = sorted(progresses, key=lambda each: all(name != each.job.name for name, _ in self.failing))
-        with closing(pool.run(queue, self.options)) as steps:
-            for moved in steps:
-                if self.saves.pending():
-                    return
-                for progress in moved:
-                    self._show_failures(judge(progress, progresses, self.options))
+        edited = [each for each in progresses if each.job.name in self.edited]
+        others = sorted((each for each in progresses if each not in edited), key=lambda each: not each.first)
+        if not self._finish(edited, progresses):
+            return
+        self.edited.clear()
+        if edited and others:
+            self.destination.say(text.overview(conclude(edited, self.options, started)))
+            self.destination.say("Checking the other packages, which may use the saved code.")
+        if not self._finish(others, progresses):
+            return
 
         report = conclude(progresses, self.options, started)
         for package in report.packages:
@@ -65,6 +73,17 @@ class Watch:
         self.destination.say(text.overview(report))
         complain(*report.errors)
         self.destination.say("Watching for changes. Ctrl-C stops.")
+
+    def _finish(self, group: Sequence[Progress], everyone: Sequence[Progress]) -> bool:
+        """Check `group`, and show each failure as it comes. False if a save came first."""
+        self.destination.show_status("Checking")
+        with closing(pool.run(group, self.options)) as steps:
+            for moved in steps:
+                if self.saves.pending():
+                    return False
+                for progress in moved:
+                    self._show_failures(judge(progress, everyone, self.options))
+        return True
 
     def _show_failures(self, package: PackageReport) -> None:
         header = text.header(package, self.options.device, self.options.seed)

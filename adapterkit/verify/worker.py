@@ -6,8 +6,7 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,20 +16,11 @@ from adapterkit.project.package import Package
 from adapterkit.verify import child, outcome
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
+from adapterkit.verify.progress import Task
 
 _FORK = multiprocessing.get_context("fork")
 _KEPT_OUTPUT_BYTES = 2000
 _DUMP_SECONDS = 0.2
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Put off Ctrl-C and its like, so that no process or folder is left without an owner."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Worker:
@@ -38,7 +28,7 @@ class Worker:
 
     def __init__(self, package: Package, options: Options) -> None:
         self.package = package
-        self.contract = ""
+        self.task = Task("")
         self._started = time.monotonic()
         self._printed = b""
         self._scratch = Path(tempfile.mkdtemp(prefix="adapterkit-"))
@@ -61,10 +51,10 @@ class Worker:
         """How long the current contract has run."""
         return time.monotonic() - self._started
 
-    def begin(self, contract: str) -> None:
-        self.contract, self._started, self._printed = contract, time.monotonic(), b""
+    def begin(self, task: Task) -> None:
+        self.task, self._started, self._printed = task, time.monotonic(), b""
         with suppress(OSError):  # `poll` reports a worker that has died
-            self.connection.send(contract)
+            self.connection.send(task)
 
     def poll(self) -> Outcome | None:
         """The current contract's outcome, if it has ended."""

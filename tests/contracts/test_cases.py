@@ -2,8 +2,6 @@ import json
 import shlex
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from adapterkit.contracts.cases import COVERING, Case, drawn
 from adapterkit.errors import CannotRun
@@ -23,8 +21,16 @@ def test_drawn_windows_fit_their_schedule_and_cases_survive_the_command_line():
         assert Case.parse(case.argument) == case
 
 
-@given(st.sampled_from(["", "[1]", '{"sise": [1, 2]}', '{"steps": "two"}', '{"size": [8]}', '{"steps": 1000000}']))
-def test_a_mistyped_case_is_refused(argument):
+@pytest.mark.parametrize(
+    "argument",
+    [
+        *("", "[1]", '{"sise": [1, 2]}', '{"steps": "two"}', '{"size": [8]}'),
+        *(json.dumps({field: 10**12}) for field in ("steps", "images", "negative_words", "shorter_text")),
+        '{"window": [1, 0, 1000000000000]}',
+        '{"negative_words": -1}',
+    ],
+)
+def test_a_mistyped_or_absurd_case_is_refused(argument):
     with pytest.raises(CannotRun, match="--case"):
         Case.parse(argument)
 

@@ -70,7 +70,7 @@ def check_twenty_seeds(package_path, workdir):
     packages = find_packages([package_path])
     hosts.preload(packages, "cpu")
     subject = Subject(Setup(packages[0], workdir))
-    subject.cases = [case for seed in range(20) for case in drawn(seed, DEFAULT_EXAMPLES)]
+    subject.drawn_cases = [case for seed in range(20) for case in drawn(seed, DEFAULT_EXAMPLES)]
     for contract in CONTRACTS.values():
         if contract.shares_trials and "verl-omni" in contract.hosts:
             try:

@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 
 import pytest
 
@@ -32,6 +33,38 @@ def test_each_save_is_judged_with_last_failures_first(project, monkeypatch):
     assert [re.findall(r"FAILED (\S+):", each) for each in passes(run)] == [[], ["late"], ["imports"], []]
     assert (project.root / "order.log").read_text().split() == ["early", "late", "early", "late", "late", "early"]
     assert '"exit_code": 0' in (project.root / "report.json").read_text()
+    assert run.process.exitcode == 128 + signal.SIGTERM
+
+
+def test_the_saved_package_is_checked_before_the_others(project):
+    project.package("a")
+    adapter = project.package("b")
+    project.contract("steps", "print(subject.setup.package.name, file=open('order.log', 'a'), flush=True)")
+
+    with Running(project, "--watch") as run:
+        until(lambda: passes(run))
+        (project.root / "order.log").unlink()
+        adapter.write_text(SOURCE.format("+1"))
+        until(lambda: len(passes(run)) == 2)
+
+    assert (project.root / "order.log").read_text().split() == ["b", "a"]
+
+
+def test_a_glance_at_the_first_cases_can_fail_a_contract_but_not_pass_it(project):
+    adapter = project.package()
+    log = "print({!r}, len(subject.cases), file=open('order.log', 'a'), flush=True)\n"
+    project.contract("rare", log.format("rare") + "assert len(subject.cases) == 2", shares_trials=True)
+    project.contract("usual", log.format("usual") + "adapter(subject).step()", shares_trials=True)
+    project.settings('known-failures = { rare = "only later cases show it" }')
+
+    with Running(project, "--watch") as run:
+        until(lambda: passes(run))
+        (project.root / "order.log").unlink()
+        adapter.write_text(SOURCE.format("-1"))
+        until(lambda: len(passes(run)) == 2)
+
+    assert (project.root / "order.log").read_text().splitlines() == ["rare 2", "usual 2", "rare 7"]
+    assert "1 failed, 1 known" in passes(run)[1]
 
 
 def test_a_save_ends_the_pass_and_bad_settings_are_survived(project):
