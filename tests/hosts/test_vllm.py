@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.metadata import requires
 
 import pytest
 
@@ -34,13 +35,24 @@ def test_without_an_engine_the_error_gives_the_install_command(installed):
 
 
 def test_a_mismatched_pair_is_refused_in_one_line(installed):
-    installed(vllm="0.27.0", vllm_omni="0.30.0")
+    installed(vllm="0.27.0", vllm_omni="0.30.0", diffusers="0.40.0")
     with pytest.raises(CannotRun, match=r"^vllm-omni 0.30.0 needs vllm 0.30, but vllm 0.27.0 is installed$"):
         versions.require_engine()
 
 
-@pytest.mark.parametrize(("release", "lines"), [("0.28.1+cpu", 0), ("0.31.0", 1)])
-def test_an_untested_version_is_named_in_one_line(installed, capsys, release, lines):
-    installed(vllm=release, vllm_omni=release)
+@pytest.mark.parametrize(
+    ("release", "diffusers", "said"),
+    [
+        ("0.28.1+cpu", "0.40.0", []),
+        ("0.31.0", "0.41.0", ["warning: vllm-omni 0.31.0 is untested; adapterkit follows 0.27, 0.28, 0.30"]),
+        ("0.30.0", "0.38.0", ["warning: vllm-omni 0.30.0 is made for diffusers 0.40, not 0.38.0"]),
+    ],
+)
+def test_an_untested_version_is_named_in_one_line(installed, capsys, release, diffusers, said):
+    installed(vllm=release, vllm_omni=release, diffusers=diffusers)
     versions.require_engine()
-    assert len(capsys.readouterr().err.splitlines()) == lines
+    assert capsys.readouterr().err.splitlines() == said
+
+
+def test_the_installed_release_asks_for_the_diffusers_that_we_list():
+    assert f"diffusers=={versions.installed().diffusers}.0" in requires("vllm-omni")

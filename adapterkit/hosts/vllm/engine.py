@@ -25,6 +25,7 @@ from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 from vllm_omni.outputs import OmniRequestOutput
 
 from adapterkit.hosts.policy import TransportError
+from adapterkit.hosts.vllm import versions
 from adapterkit.hosts.vllm.stepwise import run_stepwise
 
 Mode = Literal["single", "packed", "stepwise"]
@@ -92,18 +93,15 @@ class Engine:
         if len(outputs) != len(requests) or not all(isinstance(output, DiffusionOutput) for output in outputs):
             raise TransportError(f"forward must return one DiffusionOutput for each of its {len(requests)} requests")
         for output in outputs:
-            if output.error:
-                raise TransportError(f"forward reported an error: {output.error}")
+            if output.error or output.aborted:
+                raise TransportError(f"forward reported an error: {output.error or 'the request was aborted'}")
+            if output.output is not None and getattr(output, "media", None) is not None:
+                raise TransportError("forward returned both `output` and `media`, which the engine refuses")
         return outputs
 
     def finish(self, request: OmniDiffusionRequest, output: DiffusionOutput) -> OmniRequestOutput:
-        if output.output is None:
-            raise TransportError("the rollout returned no output, which the server takes for an aborted request")
-        processed = output.output
-        if self._post_process:
-            wants_params = "sampling_params" in inspect.signature(self._post_process).parameters
-            extras = {"sampling_params": request.sampling_params} if wants_params else {}
-            processed = self._post_process(processed, **extras)
+        params = request.sampling_params
+        processed = versions.finished_media(output, self.config, params) or self._post_processed(output, params)
         return format_diffusion_outputs(
             request=request,
             od_config=self.config,
@@ -112,24 +110,37 @@ class Engine:
             postprocess_output=normalize_diffusion_postprocess_output(processed),
         )[0]
 
+    def _post_processed(self, output: DiffusionOutput, params: OmniDiffusionSamplingParams) -> Any:
+        if output.output is None:
+            raise TransportError("the rollout returned no output, which the server takes for an aborted request")
+        if not self._post_process:
+            return output.output
+        accepted = inspect.signature(self._post_process).parameters.values()
+        wants_params = any(each.name == "sampling_params" or each.kind is each.VAR_KEYWORD for each in accepted)
+        return self._post_process(output.output, **({"sampling_params": params} if wants_params else {}))
+
     def warm_up(self, side: int, mode: Mode = "single") -> None:
-        """Send the request with which the engine starts: text instead of ids, one step and no guidance."""
-        name = self.config.model_class_name
-        prompt: dict[str, Any] = {"prompt": "dummy run"}
-        takes_image, takes_audio = io_support.supports_multimodal_input(self.config)
-        if takes_image:
-            prompt["multi_modal_data"] = {"image": PIL.Image.new(io_support.image_color_format(name), (side, side))}
-        frames = io_support.get_dummy_run_num_frames(name, takes_audio)
-        if frames > 0:
-            params = OmniDiffusionSamplingParams(
-                height=side,
-                width=side,
-                num_inference_steps=1,
-                num_frames=frames,
-                guidance_scale=0.0,
-                extra_args={"cfg_text_scale": 1.0, "cfg_img_scale": 1.0},
-            )
-            self.execute([self.prepare(OmniDiffusionRequest(prompt, params, DUMMY_DIFFUSION_REQUEST_ID))], mode)
+        if request := warm_up_request(self.config, side):
+            self.execute([self.prepare(request)], mode)
+
+
+def warm_up_request(config: OmniDiffusionConfig, side: int) -> OmniDiffusionRequest | None:
+    """The request with which the engine starts, if any: text instead of ids, a step or two, and no guidance."""
+    name = config.model_class_name
+    prompt: dict[str, Any] = {"prompt": "dummy run"}
+    takes_image, takes_audio = io_support.supports_multimodal_input(config)
+    if takes_image:
+        prompt["multi_modal_data"] = {"image": PIL.Image.new(io_support.image_color_format(name), (side, side))}
+    frames = io_support.get_dummy_run_num_frames(name, takes_audio)
+    params = OmniDiffusionSamplingParams(
+        height=side,
+        width=side,
+        num_inference_steps=versions.installed().warm_up_steps,
+        num_frames=frames,
+        guidance_scale=0.0,
+        extra_args={"cfg_text_scale": 1.0, "cfg_img_scale": 1.0},
+    )
+    return OmniDiffusionRequest(prompt, params, DUMMY_DIFFUSION_REQUEST_ID) if frames > 0 else None
 
 
 def _start_process_groups(device: torch.device) -> None:
