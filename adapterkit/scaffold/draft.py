@@ -46,8 +46,8 @@ class Draft:
             package = verl_omni.package_dir(target)
             files = verl_omni.files(target, self.profile, request.source, request.extends)
         if request.source or request.profile:
-            files |= saved.files(target, package.name, self.profile, self.checkpoint)
-        return files
+            return files | saved.files(target, package.name, self.profile, self.checkpoint)
+        return files | saved.without_entry(target, package.name)
 
     def standalone(self, folder: Path) -> "Draft":
         """The same package for an empty folder, where it needs neither a checkout nor an adapter to extend."""

@@ -147,6 +147,15 @@ def test_pyproject_keeps_what_it_held_and_odd_text_stays_text(tmp_path):
     assert (tmp_path / "pyproject.toml").read_text() == after
 
 
+def test_a_package_from_a_family_is_not_left_pointing_at_an_earlier_profile(tmp_path):
+    (tmp_path / "flux.json").write_text(stored_profile("FluxPipeline").to_json())
+    (tmp_path / "pyproject.toml").write_text('[tool.adapterkit.packages.my_flow_grpo]\nmodel = "org/mine"\n')
+    before = (tmp_path / "pyproject.toml").read_text()
+    succeeded(run_cli("new", "My", "--profile", "flux.json", cwd=tmp_path))
+    succeeded(run_cli("new", "My", "--like", "WanPipeline", "--force", cwd=tmp_path))
+    assert (tmp_path / "pyproject.toml").read_text() == before
+
+
 @pytest.mark.parametrize("text", ["[tool", "tool = 1"])
 def test_a_broken_pyproject_is_left_alone(tmp_path, text):
     (tmp_path / "profile.json").write_text(stored_profile("FluxPipeline").to_json())
