@@ -13,6 +13,7 @@ from adapterkit.hosts.policy import TransportError
 from adapterkit.hosts.verl_omni import embedded
 from adapterkit.project.importing import make_importable
 from adapterkit.project.package import Package
+from adapterkit.reference_models.twins.checkpoint import open_checkpoint
 
 Key = tuple[str, str]
 """(architecture, algorithm)"""
@@ -34,15 +35,17 @@ class Adapters:
     def keys(self) -> set[Key]:
         return {*self.training, *self.rollout}
 
-    def sde_key(self, architecture: str | None = None) -> Key:
-        """The key to run: an algorithm that replays a reverse SDE step, for `architecture` if the package has it."""
+    def sde_key(self, checkpoint: str | None = None) -> Key:
+        """The key to run: an algorithm that replays a reverse SDE step. A checkpoint picks among architectures."""
         if not self.keys:
             raise TransportError("importing the package registers no adapter")
         keys = [key for key in (*self.training, *self.rollout) if key[1] in SDE_ALGORITHMS]
         if not keys:
             found = ", ".join(sorted({algorithm for _, algorithm in self.keys}))
             raise CannotRun(f"it registers {found}, and only {', '.join(SDE_ALGORITHMS)} replay a reverse SDE step")
-        return min(keys, key=lambda key: (key[0] != architecture, key not in self.rollout))
+        has_choice = len({architecture for architecture, _ in keys}) > 1
+        named = open_checkpoint(checkpoint, weights=False).class_name if checkpoint and has_choice else None
+        return min(keys, key=lambda key: (key[0] != named, key not in self.rollout))
 
 
 _imported: dict[str, Adapters] = {}

@@ -6,13 +6,15 @@ import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 import PIL.Image
 from omegaconf import OmegaConf
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from verl.experimental.agent_loop.agent_loop import DictConfigWrap
+from verl_omni.workers.config import DiffusionPipelineConfig, DiffusionRolloutAlgoConfig
 
 from adapterkit.hosts.policy import TransportError
 from adapterkit.project.dataset import image_labels
@@ -21,6 +23,8 @@ from adapterkit.records import Recipe, Row
 STOCK_LOOP = "verl_omni.agent_loop.single_turn_agent_loop.DiffusionSingleTurnAgentLoop"
 PLACEHOLDER = "<image>"
 PROMPT_LENGTH = 32768
+IMAGE_TOKEN_RANGE = (4, 16384)
+CONFIG_SECTIONS = {"pipeline": DiffusionPipelineConfig, "algo": DiffusionRolloutAlgoConfig}
 
 Messages = list[dict[str, Any]]
 Job = tuple[Row, dict[str, Any]]
@@ -35,19 +39,14 @@ class Agent:
         for encoder in (model_config.tokenizer, model_config.processor):
             if encoder is not None and recipe.chat_template is not None:
                 encoder.chat_template = recipe.chat_template
-        pipeline = {"max_sequence_length": recipe.max_sequence_length}
-        rollout = {"prompt_length": PROMPT_LENGTH, "pipeline": pipeline}
-        config = OmegaConf.create({"actor_rollout_ref": {"rollout": rollout}, "data": {}})
         self._events = asyncio.new_event_loop()
         # Fast tokenizers are not safe to share between threads.
         self._events.set_default_executor(ThreadPoolExecutor(1))
         self._new_loop = partial(
             pkgutil.resolve_name(loop_class),
-            trainer_config=DictConfigWrap(config),
             tokenizer=model_config.tokenizer,
             processor=model_config.processor,
             dataset_cls=_Dataset,
-            data_config=DictConfigWrap(config.data),
             extra_tokenizer_map=model_config.extra_tokenizer_map,
         )
 
@@ -74,14 +73,34 @@ class Agent:
     def request(self, row: Row, sampling_params: dict[str, Any]) -> dict[str, Any]:
         return self.requests([(row, sampling_params)])[0]
 
+    def delivered_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """What the dataset class resizes a (width, height) to. Rows given to an `Agent` are taken as resized."""
+        if self.model_config.processor is None or not self.recipe.image_label:
+            return size
+        side = 2 * getattr(self.model_config.processor.image_processor, "patch_size", 14)
+        height, width = smart_resize(size[1], size[0], side, *(tokens * side**2 for tokens in IMAGE_TOKEN_RANGE))
+        return width, height
+
     def _gather(self, jobs: Sequence[Job], serve: Serve) -> list[Any]:
         async def run_one(row: Row, sampling_params: dict[str, Any]) -> Any:
-            return await self._new_loop(server_manager=_Server(serve)).run(sampling_params, **self._sample(row))
+            loop = self._new_loop(server_manager=_Server(serve), **self._configs(sampling_params))
+            return await loop.run(sampling_params, **self._sample(row))
 
         async def run_all() -> list[Any]:
             return await asyncio.gather(*(run_one(*job) for job in jobs), return_exceptions=True)
 
         return self._events.run_until_complete(run_all())
+
+    def _configs(self, sampling_params: dict[str, Any]) -> dict[str, Any]:
+        """The parts of the trainer's config that a loop has reason to read."""
+        sections = {
+            name: {each.name: sampling_params[each.name] for each in fields(kind) if each.name in sampling_params}
+            for name, kind in CONFIG_SECTIONS.items()
+        }
+        lengths = {"prompt_length": PROMPT_LENGTH, "max_prompt_embed_length": self.recipe.max_prompt_embed_length}
+        roles = {"rollout": {**lengths, **sections}, "model": {"path": self.model_config.path}}
+        config = OmegaConf.create({"actor_rollout_ref": roles, "data": {"max_prompt_length": PROMPT_LENGTH}})
+        return {"trainer_config": DictConfigWrap(config), "data_config": DictConfigWrap(config.data)}
 
     def _sample(self, row: Row) -> dict[str, Any]:
         """The row as VeRL-Omni's dataset class hands it on: `<image>` placeholders have become images."""

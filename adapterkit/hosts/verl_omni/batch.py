@@ -58,7 +58,7 @@ class MicroBatch:
             key: value[list(samples)].to(device) if isinstance(value, torch.Tensor) else [value[i] for i in samples]
             for key, value in fields.items()
         }
-        dense: dict[str, torch.Tensor] = {}
+        self._dense: dict[str, torch.Tensor] = {}
         for key in EMBEDDINGS:
             embeds, mask = columns.get(key), columns.get(f"{key}_mask")
             if not isinstance(embeds, torch.Tensor):
@@ -69,9 +69,12 @@ class MicroBatch:
                 rows = [row[valid] for row, valid in zip(padded, mask.bool(), strict=True)]
                 columns[name] = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
                 longest = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-                dense[name] = pad(longest, (0, 0) * (longest.ndim - 2) + (0, -longest.shape[1] % sp_size))
+                self._dense[name] = pad(longest, (0, 0) * (longest.ndim - 2) + (0, -longest.shape[1] % sp_size))
         geometry = {"height": sampling.height, "width": sampling.width, "vae_scale_factor": VAE_SCALE_FACTOR}
         self.data: TensorDict = tu.get_tensordict(columns)
         tu.assign_non_tensor(self.data, **geometry, sp_size=sp_size)
+
+    def embeddings(self) -> list[Any]:
+        """The engine pads them anew for each step, so a hook may change them in place."""
         names = [name for key in EMBEDDINGS for name in (key, f"{key}_mask")]
-        self.embeddings = [dense.get(name, self.data.get(name, None)) for name in names]
+        return [self._dense[name].clone() if name in self._dense else self.data.get(name, None) for name in names]

@@ -14,18 +14,16 @@ from torch.utils._pytree import tree_map_only
 from verl_omni.pipelines import utils as dispatcher
 from verl_omni.pipelines.model_base import DiffusionI2IModelBase
 from verl_omni.workers.config import DiffusionModelConfig
-from verl_omni.workers.config.diffusion.rollout import DiffusionPipelineConfig, DiffusionRolloutAlgoConfig
 
 from adapterkit.hosts.model import choose_model, load_transformer, scratch_copy
 from adapterkit.hosts.policy import Rollout, Setup, Transition, TransportError
 from adapterkit.hosts.verl_omni import batch, embedded, server
 from adapterkit.hosts.verl_omni.adapters import import_package, real_host_needs_explained
-from adapterkit.hosts.verl_omni.agent import STOCK_LOOP, Agent
+from adapterkit.hosts.verl_omni.agent import CONFIG_SECTIONS, STOCK_LOOP, Agent
 from adapterkit.hosts.vllm.engine import Engine
 from adapterkit.hosts.vllm.lora import TensorLoraManager
 from adapterkit.records import Row, Sampling
 from adapterkit.reference_models.twins.areas import shrink_pixel_areas
-from adapterkit.reference_models.twins.checkpoint import open_checkpoint
 from adapterkit.reference_models.twins.profile import stored_profiles
 
 
@@ -46,8 +44,7 @@ class VerlOmniPolicy:
         self.host = f"verl-omni ({'embedded' if embedded.is_installed() else 'real'})"
         self.dtype = torch.bfloat16 if setup.precision == "bf16" else torch.float32
         self.adapters = import_package(setup.package)
-        named = open_checkpoint(setup.package.model, weights=False).class_name if setup.package.model else None
-        architecture, self.algorithm = key = self.adapters.sde_key(named)
+        architecture, self.algorithm = key = self.adapters.sde_key(setup.package.model)
         if key not in self.adapters.training or key not in self.adapters.rollout:
             raise TransportError(f"{key} is registered for only one of training and rollout")
         self.training_adapter, self.rollout_adapter = self.adapters.training[key], self.adapters.rollout[key]
@@ -93,27 +90,21 @@ class VerlOmniPolicy:
         return tree_map_only(torch.Tensor, lambda x: x.to(self.dtype) if x.is_floating_point() else x, inputs)
 
     def _model_config(self, sampling: Sampling, **settings: Any) -> Any:
-        def section(kind: Any) -> Any:
-            values = dataclasses.asdict(sampling)
-            values["sde_window_range"] = sampling.sde_window_range and list(sampling.sde_window_range)
-            return kind(**{each.name: values[each.name] for each in dataclasses.fields(kind) if each.name in values})
-
         return DiffusionModelConfig(
             path=str(self.path),
             algorithm=self.algorithm,
             attn_backend="native",
-            pipeline=section(DiffusionPipelineConfig),
-            algo=section(DiffusionRolloutAlgoConfig),
+            **_config_sections(sampling),
             **{"load_tokenizer": False, **settings},
         )
 
     def sampling_params(self, sampling: Sampling, seed: int) -> dict[str, Any]:
         """What the agent loop is given: both config sections whole, unset values included."""
-        config = self._model_config(sampling)
-        sections = {**dataclasses.asdict(config.pipeline), **dataclasses.asdict(config.algo)}
-        params = {key: value for key, value in sections.items() if not key.startswith("_")}
-        # Validation, which asks for no log-probabilities, does not say which training step it follows.
-        step = {"global_steps": self.global_steps} if sampling.logprobs else {}
+        sections = _config_sections(sampling).values()
+        params = {key: value for section in sections for key, value in section.items() if not key.startswith("_")}
+        # Training names its step, though by default it asks for no log-probabilities. Validation does not.
+        is_validation = not (sampling.logprobs or sampling.noise_level)
+        step = {} if is_validation else {"global_steps": self.global_steps}
         return {**params, **step, "logprobs": sampling.logprobs, "seed": seed}
 
     def roll_out(self, rows: Sequence[Row], seeds: Sequence[int], sampling: Sampling) -> Rollout:
@@ -186,7 +177,7 @@ class VerlOmniPolicy:
         with real_host_needs_explained():
             config, scheduler = self.training_side(sampling)
             inputs = dispatcher.prepare_model_inputs(
-                self.module, config, data["all_latents"], data["all_timesteps"], *micro_batch.embeddings, data, step
+                self.module, config, data["all_latents"], data["all_timesteps"], *micro_batch.embeddings(), data, step
             )
             result = dispatcher.forward_and_sample_previous_step(self.module, scheduler, config, *inputs, data, step)
         if not isinstance(result, tuple | list) or len(result) != 4:
@@ -219,6 +210,14 @@ class VerlOmniPolicy:
         tensors = {f"transformer.{name}": _whole(weight).clone() for name, weight in weights.items()}
         with self.engine.context():
             self.lora_manager.load(tensors, self.lora_config.to_dict())
+
+
+def _config_sections(sampling: Sampling) -> dict[str, Any]:
+    values = {**vars(sampling), "sde_window_range": sampling.sde_window_range and list(sampling.sde_window_range)}
+    return {
+        name: kind(**{each.name: values[each.name] for each in dataclasses.fields(kind) if each.name in values})
+        for name, kind in CONFIG_SECTIONS.items()
+    }
 
 
 def _family(bases: list[str], takes_images: bool) -> str | None:

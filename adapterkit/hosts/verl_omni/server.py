@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from verl.utils.tokenizer import normalize_token_ids
 from vllm_omni.diffusion.request import OmniDiffusionRequest
 from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 from vllm_omni.outputs import OmniRequestOutput
@@ -13,6 +14,8 @@ from vllm_omni.outputs import OmniRequestOutput
 from adapterkit.hosts.policy import TransportError
 
 FORWARDED = ("prompt_mask", "negative_prompt_ids", "extra_prompt_ids", "negative_extra_prompt_ids")
+MEDIA = {"image_data": "image", "video_data": "video", "audio_data": "audio"}
+ARGUMENTS = {"prompt_ids", "sampling_params", "request_id", "mm_processor_kwargs", "priority", *FORWARDED, *MEDIA}
 METADATA_GROUPS = ("prompt_embeddings", "rl")
 
 
@@ -28,11 +31,12 @@ class Response:
 
 
 def engine_request(arguments: Mapping[str, Any]) -> OmniDiffusionRequest:
-    prompt = {"prompt_token_ids": arguments["prompt_ids"]}
+    if unknown := sorted(arguments.keys() - ARGUMENTS):
+        raise TransportError(f"the agent loop passes {', '.join(unknown)}, which the server's generate() does not take")
+    prompt: dict[str, Any] = {"prompt_token_ids": normalize_token_ids(arguments["prompt_ids"])}
     prompt.update({key: arguments[key] for key in FORWARDED if arguments.get(key) is not None})
-    if arguments.get("image_data") is not None:
-        prompt["multi_modal_data"] = {"image": arguments["image_data"]}
-        prompt["extra_args"] = {"multi_modal_data": prompt["multi_modal_data"]}
+    if media := {kind: arguments[key] for key, kind in MEDIA.items() if arguments.get(key) is not None}:
+        prompt.update(multi_modal_data=media, extra_args={"multi_modal_data": media})
     settings = arguments["sampling_params"]
     known = {key: value for key, value in settings.items() if hasattr(OmniDiffusionSamplingParams, key)}
     extra = {key: value for key, value in settings.items() if key not in known}
@@ -46,8 +50,8 @@ def returned_fields(output: OmniRequestOutput) -> dict[str, Any]:
     metadata = (output.multimodal_output or {}).get("metadata") or {}
     for group in METADATA_GROUPS:
         for key, value in (metadata.get(group) or {}).items():
-            if key in fields:
-                raise TransportError(f"the rollout returns {key!r} twice, which the server refuses")
+            if key in fields or key == "global_steps":
+                raise TransportError(f"the rollout returns `{key}`, which the server already has and refuses twice")
             fields[key] = value
     return fields
 
@@ -63,6 +67,8 @@ def response(output: OmniRequestOutput, logprobs: bool, index: int = 0) -> Respo
 
 def pixels(media: Any) -> torch.Tensor:
     """uint8 pixels from a PIL image, or from an array or tensor in [0, 1]."""
+    if isinstance(media, dict):
+        media = next((media[key] for key in ("video", "image", "output") if media.get(key) is not None), media)
     if isinstance(media, list | tuple):
         media = media[0]
     if not isinstance(media, torch.Tensor | np.ndarray):

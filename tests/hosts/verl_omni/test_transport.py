@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 
 from adapterkit import hosts
 from adapterkit.contracts.cases import BATCH
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.skipif(embedded.is_installed() or not find_spec("verl_o
 def compare_with_upstream(folder):
     packages = find_packages([write_package(folder, [])])
     hosts.preload(packages, "cpu")
+    from qwen_vl_utils import fetch_image
     from torchvision.transforms import PILToTensor
     from verl.utils import tensordict_utils as tu
     from verl_omni.agent_loop.diffusion_agent_loop import _pad_prompt_extra_field
@@ -53,6 +55,9 @@ def compare_with_upstream(folder):
         assert torch.equal(ours[-1].log_probs, theirs[-1].log_probs)
         assert ours[-1].extra_fields.keys() == theirs[-1].extra_fields.keys() - {"global_steps"}
 
+    for size in [(512, 384), (1024, 768), (30, 20), (42, 70), (5000, 4000)]:
+        assert policy.agent.delivered_size(size) == fetch_image({"image": Image.new("1", size)}).size
+
     micro_batch = policy.micro_batch(policy.collect(ours, sampling), sp_size=4)
     names = [f"{side}prompt_embeds{part}" for side in ("", "negative_") for part in ("", "_mask")]
     padded = {
@@ -64,7 +69,7 @@ def compare_with_upstream(folder):
         for embeds, mask in (names[:2], names[2:])
         for tensor in Engine._pad_embeds_for_sp(*Engine._unpad_nested_embeds(nested[embeds], nested[mask]), 4)
     ]
-    torch.testing.assert_close(micro_batch.embeddings, expected, rtol=0, atol=0)
+    torch.testing.assert_close(micro_batch.embeddings(), expected, rtol=0, atol=0)
     assert tu.get(micro_batch.data, "img_shapes") == [each.extra_fields["img_shapes"] for each in theirs]
 
 

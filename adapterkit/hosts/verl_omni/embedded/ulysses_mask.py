@@ -10,6 +10,13 @@ ARCHITECTURES = ("QwenImagePipeline", "QwenImageEditPlusPipeline")
 _PATCHED = "_verl_omni_ulysses_mask_patched"
 
 
+def is_forced_on(architecture: str) -> bool:
+    """Whether the host that runs, real or embedded, has applied the patch unasked."""
+    from diffusers import QwenImageTransformer2DModel
+
+    return architecture in ARCHITECTURES and hasattr(QwenImageTransformer2DModel.forward, _PATCHED)
+
+
 def apply_qwen_image_ulysses_mask_fix() -> None:
     """Order the joint mask as the all-to-all orders the tokens: text then image, rank after rank."""
     from diffusers import QwenImageTransformer2DModel
