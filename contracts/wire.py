@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,8 @@ RESERVED = {
     "latents_clean": "the FLOPs counter takes it for the denoised latent",
     "sp_size": "the training engine sets it, and the rollout cannot know it",
 }
+OVERWRITTEN = {"attention_mask": "the agent loop replaces it with the mask of the padded token ids"}
+"""Harmless unless training reads them."""
 LAYOUTS: dict[str, Callable[[list[Any]], dict[str, Any]]] = {
     "images": lambda images: {"images": images},
     "image": lambda images: {"image": images[0]},
@@ -64,7 +67,7 @@ def condition_delivery(trial: Trial) -> None:
     if len(rows) > 1 and all(images == sent[0] for images in sent):
         raise Violation("rows that run at once get the same image")
     if any(getattr(image, "mode", "RGB") != "RGB" for image in sent[0]):
-        trial.rollout  # noqa: B018 (only then is a failure below the alpha channel's)
+        trial.roll_out()  # only then is a failure below the alpha channel's
         try:
             policy.roll_out(rows[:1], [0], trial.sampling)
         except Exception as error:
@@ -99,12 +102,13 @@ def rollout_output(trial: Trial) -> None:
 )
 @for_cases(Case())
 def reserved_keys(trial: Trial) -> None:
-    """The rollout returns neither `image_latents` nor `sp_size`.
+    """The rollout returns neither `image_latents` nor `sp_size`, nor an `attention_mask` that training reads.
 
     Other parts of the trainer own those names, and read or overwrite them without a word.
     """
-    for key in RESERVED.keys() & trial.rollout.payload.fields.keys():
-        raise Violation(f"the rollout returns `{key}`", RESERVED[key], trial.subject.rollout_code)
+    for key, reason in (RESERVED | OVERWRITTEN).items():
+        if key in trial.rollout.payload.fields and (key in RESERVED or _training_reads(trial, key)):
+            raise Violation(f"the rollout returns `{key}`", reason, trial.subject.rollout_code)
 
 
 @contract(
@@ -187,7 +191,8 @@ def _layout_problem(trial: Trial, layout: str, moved_first: bool) -> str | None:
 
 @contract(
     "token-ids",
-    remedy="Run the text encoder on the ids of the request; never decode them.",
+    remedy="Run the text encoder on the ids of the request; never decode them. Give each entry of `extra_tokenizers` "
+    "its encoder's `max_length`, or keep the end token when you cut.",
     after=("rollout-output",),
     hosts=VERL_OMNI,
 )
@@ -196,7 +201,9 @@ def token_ids(trial: Trial) -> None:
     """The text encoders receive the token ids that were sent.
 
     Decoding ids and tokenising the text again gives other ids for some prompts, so the policy sees another prompt.
+    So it does when a long prompt is cut together with its end token.
     """
+    _require_end_tokens(trial)
     policy, sent = trial.subject.verl, arguments_of(trial)
     other_row = dataclasses.replace(trial.rows[0], prompt="Zebra " + trial.rows[0].prompt)
     other = policy.agent.request(other_row, sent["sampling_params"])
@@ -216,6 +223,25 @@ def token_ids(trial: Trial) -> None:
             raise Violation(
                 "the rollout decodes the ids and tokenises them again", evidence, trial.subject.rollout_code
             )
+
+
+def _require_end_tokens(trial: Trial) -> None:
+    """Where the recipe lets a tokenizer send more ids than the pipeline takes, the rollout has to cut them."""
+    policy, limit = trial.subject.verl, trial.sampling.max_sequence_length
+    for name, entry in policy.agent.model_config.extra_tokenizer_map.items():
+        if (entry["max_length"] or math.inf) <= limit:
+            continue
+        row = dataclasses.replace(trial.rows[0], prompt=trial.rows[0].prompt + " 7" * limit)
+        sent = policy.agent.request(row, policy.sampling_params(trial.sampling, 0))
+        *text, end = sent["extra_prompt_ids"][name]
+        try:
+            received = _encoder_inputs(trial.subject, sent)
+        except Exception:
+            continue  # A prompt past the limit may fail, as long as it is not changed in silence.
+        # What was cut with its end token is a mere beginning of what was sent.
+        if end == entry["tokenizer"].eos_token_id and any(len(ids) > 1 and ids == text[: len(ids)] for ids in received):
+            evidence = f"extra_tokenizers.{name} has max_length {entry['max_length']}; max_sequence_length is {limit}"
+            raise Violation("a long prompt loses its end token", evidence, trial.subject.rollout_code)
 
 
 def _id_lists(policy: Any, arguments: dict[str, Any]) -> Iterator[tuple[Any, list[int]]]:
