@@ -8,13 +8,13 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 from itertools import takewhile
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image
 
 from adapterkit.contracts.cases import Case
-from adapterkit.contracts.definition import NotApplicable, Violation, contract
+from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.hosts.policy import TransportError
 from adapterkit.project import dataset
 from adapterkit.project.dataset import BadRow, Record, Table
@@ -23,7 +23,6 @@ from adapterkit.records import Row
 if TYPE_CHECKING:
     from adapterkit.contracts.subject import Subject
 
-VERL_OMNI: Final = ("verl-omni",)
 CONVERT = "Write the file with the package's prepare_data.py."
 PLACEHOLDERS = ("<image>", "<video>", "<audio>")
 ROWS_SHOWN = 5
@@ -81,7 +80,12 @@ def schema(subject: Subject) -> None:
     _check_rows(table, "a column holds the wrong kind of value", check)
 
 
-@contract("data-images", remedy="Replace those images, or drop their rows.", after=("data-schema",), hosts=VERL_OMNI)
+@contract(
+    "data-images",
+    remedy="Replace those images, or drop their rows.",
+    after=("data-schema", "condition-delivery"),
+    hosts=VERL_OMNI,
+)
 def images(subject: Subject) -> None:
     """Every condition image decodes.
 
@@ -90,6 +94,14 @@ def images(subject: Subject) -> None:
     table = _table(subject)
     subject.needs_images()
     _check_rows(table, "an image is broken", lambda row: [*map(dataset.decode_image, dataset.image_entries(row))])
+    policy, recipe = subject.verl, subject.policy.model.recipe
+    if policy.adapters.agent_loop and not recipe.image_label:
+        row = dataset.as_row(table[0], recipe)
+        try:
+            policy.agent.request(row, policy.sampling_params(Case().sampling(recipe), 0))
+        except Exception as error:
+            message = f"the package's agent loop cannot read the images as {table.path.name} holds them"
+            raise Violation(message, f"row 0: {type(error).__name__}: {error}") from error
 
 
 @contract("data-placeholders", remedy=CONVERT, after=("data-schema",), hosts=VERL_OMNI)
@@ -158,13 +170,18 @@ def aspect_ratios(subject: Subject) -> None:
     """Every row has as many condition images as the others, in the same aspect ratios.
 
     VeRL-Omni stacks the condition latents of a batch, which fails when their lengths differ. Ratios that give the same
-    length, such as 2:1 and 1:2, are worse: the batch shares one sample's positions.
+    length, such as 2:1 and 1:2, are worse: the batch shares one sample's positions. What counts is the size that
+    arrives: for a processor, the dataset class rounds each side to whole image tokens.
     """
     table = _table(subject)
     subject.needs_images()
 
     def sizes(record: Record) -> tuple[tuple[int, int], ...]:
-        return tuple(map(dataset.image_size, dataset.image_entries(record)))
+        stored = [dataset.image_size(entry) for entry in dataset.image_entries(record)]
+        try:
+            return tuple(map(subject.verl.agent.delivered_size, stored))
+        except ValueError as error:
+            raise BadRow(f"the dataset class refuses an image: {error}") from error
 
     counts: Counter[tuple[tuple[int, int], ...]] = Counter()
     _check_rows(table, "an image is broken", lambda record: counts.update([sizes(record)]))
@@ -180,7 +197,7 @@ def aspect_ratios(subject: Subject) -> None:
         own = sizes(record)
         if len(own) != len(usual) or not all(map(fits, own, usual)):
             shown = [" and ".join(f"{width}x{height}" for width, height in each) or "none" for each in (own, usual)]
-            raise BadRow(f"its images are {shown[0]}; the most common are {shown[1]}")
+            raise BadRow(f"its images arrive as {shown[0]}, and most as {shown[1]}")
 
     _check_rows(table, "the images cannot share a batch with those of the other rows", check)
 

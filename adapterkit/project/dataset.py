@@ -18,6 +18,9 @@ from adapterkit.records import Recipe, Row
 Record = Mapping[str, Any]
 Chat = list[dict[str, str]]
 
+MOST_ROW_BYTES = 64 << 20
+MOST_CHARACTERS = 1_000_000
+
 _BATCH_ROWS = 32
 _BUFFER_BYTES = 1 << 20
 
@@ -33,8 +36,10 @@ class Table:
         self.path = path
         with self._open() as file:
             self.columns: list[str] = file.schema_arrow.names
-            sizes = (file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))
-            self._group_starts = [0, *accumulate(sizes)]
+            groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
+        if any(group.total_byte_size > MOST_ROW_BYTES * max(group.num_rows, 1) for group in groups):
+            raise CannotRun(f"{path} has rows of more than {MOST_ROW_BYTES >> 20} MiB, which is the limit")
+        self._group_starts = [0, *accumulate(group.num_rows for group in groups)]
 
     def __len__(self) -> int:
         return self._group_starts[-1]
@@ -128,6 +133,8 @@ def chats(record: Record) -> dict[str, Chat]:
     for column, chat in found.items():
         if not (isinstance(chat, list) and chat and all(map(is_message, chat))):
             raise BadRow(f"`{column}` must be a list of messages with the strings role and content, not {chat!r:.80}")
+        if (length := sum(len(message["content"]) for message in chat)) > MOST_CHARACTERS:
+            raise BadRow(f"`{column}` has {length:,} characters, and the limit is {MOST_CHARACTERS:,}")
     return found
 
 
@@ -150,7 +157,9 @@ def decode_image(entry: Any) -> Image.Image:
     with _open_image(entry) as image:
         if image.mode != "RGBA":
             return image.convert("RGB")
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+        white = Image.new("RGB", image.size, "white")
+        white.paste(image, mask=image)
+        return white
 
 
 def image_size(entry: Any) -> tuple[int, int]:
@@ -161,12 +170,12 @@ def image_size(entry: Any) -> tuple[int, int]:
 
 @contextmanager
 def _open_image(entry: Any) -> Iterator[Image.Image]:
-    """Read the header of `{"bytes": ...}` or of a file's path. A failure to decode it later is a `BadRow` too."""
-    is_inline = isinstance(entry, dict) and isinstance(entry.get("bytes"), bytes)
-    if not (is_inline or isinstance(entry, str)):
-        raise BadRow(f'an image must be {{"bytes": ...}} or a path, not {entry!r:.80}')
+    """Read an image's header. A failure to decode it later is a `BadRow` too."""
+    source = entry.get("bytes", entry.get("image")) if isinstance(entry, dict) else entry
+    if not isinstance(source, bytes | str):
+        raise BadRow(f'an image must be {{"bytes": ...}}, {{"image": path}} or a path, not {entry!r:.80}')
     try:
-        with Image.open(io.BytesIO(entry["bytes"]) if is_inline else entry) as image:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source.removeprefix("file://")) as image:
             yield image
     except UnidentifiedImageError as error:
         raise BadRow("an image does not decode: it is in no format that Pillow knows") from error

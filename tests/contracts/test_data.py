@@ -30,6 +30,15 @@ def last_row(**values):
     return lambda rows: rows[-1].update(values)
 
 
+def images_of(*sizes):
+    return lambda rows: [row.update(images=[png(*size)]) for row, size in zip(rows, sizes, strict=True)]
+
+
+def as_paths(rows):
+    for row in rows:
+        row["images"] = ["a.png"]
+
+
 def without(column):
     return lambda rows: [row.pop(column) for row in rows]
 
@@ -70,12 +79,16 @@ FILES = {
         "another system message": (text("Be brief.", message=0), "data-template", "Be brief."),
         "no system message": (lambda rows: rows[-1]["prompt"].pop(0), "data-template", "expects"),
         "templated twice": (text(LABEL + "<|im_start|>user"), "data-template", "<|im_start|>"),
-        "a wide image": (last_row(images=[png(128, 64)]), "data-aspect-ratios", "128x64"),
+        "a wide image": (last_row(images=[png(128, 64)]), "data-aspect-ratios", "140x56"),
+        "a ratio that rounding evens out": (last_row(images=[png(120, 104)]), None, None),
+        "ratios that rounding parts": (images_of((128, 96), (256, 192)), "data-aspect-ratios", "252x196"),
+        "a sliver": (last_row(images=[png(300, 1)]), "data-aspect-ratios", "the dataset class refuses"),
         "two images": (with_two_images, "data-aspect-ratios", "cannot share a batch"),
         "a long prompt": (text(LABEL + "red " * 1600), "data-prompt-length", "1 of 2 rows"),
     },
     LOOP: {
         "as converted": (lambda rows: None, None, None),
+        "paths, which its loop does not read": (as_paths, "data-images", "agent loop cannot read"),
         "a placeholder": (text("<image>red"), "data-placeholders", "1 <image>, and needs 0"),
         "a smaller square": (last_row(images=[png(64, 64)]), "data-aspect-ratios", "64x64"),
     },
@@ -123,7 +136,8 @@ def first_violations(folder, family, sound):
 
 
 @pytest.mark.parametrize("family", FILES)
-def test_each_file_breaks_its_contract_and_sound_ones_none(engine, tmp_path, family):
+def test_each_file_breaks_its_contract_and_sound_ones_none(engine, tmp_path, family, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     found = in_fork(first_violations, tmp_path, family, converted(tmp_path, family))
     for name, (_, id, words) in FILES[family].items():
         assert found[name][0] == id and (id is None or words in found[name][1]), (name, found[name])

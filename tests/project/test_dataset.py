@@ -64,6 +64,7 @@ def test_one_large_row_group_is_not_read_whole(tmp_path):
         ({"images": [{"bytes": None}]}, "must be"),
         ({"images": []}, "0 condition image"),
         ({"prompt": None}, "list of messages"),
+        ({"prompt": chat("a" * 1_000_000)}, "the limit is 1,000,000"),
     ],
 )
 def test_a_broken_row_is_named_when_it_is_read(tmp_path, change, cause):
@@ -71,6 +72,18 @@ def test_a_broken_row_is_named_when_it_is_read(tmp_path, change, cause):
     rows = read_rows(write(tmp_path, [good, good | change]), EDIT)
     with pytest.raises(CannotRun, match=f"row 1: .*{cause}"):
         rows[1]
+
+
+@pytest.mark.parametrize("entry", [str, lambda path: f"file://{path}", lambda path: {"image": str(path)}])
+def test_an_image_may_be_a_local_file(tmp_path, entry):
+    Image.new("RGB", (4, 2)).save(path := tmp_path / "a.png")
+    [row] = read_rows(write(tmp_path, [{"prompt": chat("x"), "images": [entry(path)]}]), EDIT)
+    assert row.images[0].size == (4, 2)
+
+
+def test_huge_rows_are_refused_before_they_are_unpacked(tmp_path):
+    with pytest.raises(CannotRun, match="more than 64 MiB"):
+        read_rows(write(tmp_path, [{"prompt": chat("a" * (65 << 20))}], write_statistics=False), Recipe())
 
 
 def test_a_file_of_the_wrong_kind_is_refused_at_once(tmp_path):

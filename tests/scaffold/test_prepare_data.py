@@ -140,6 +140,12 @@ def test_lines_are_counted_through_a_quoted_line_break(text, run, capsys):
     assert "line 4: this model takes no condition image" in capsys.readouterr().err
 
 
+def test_an_endless_line_is_refused(text, run, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(text, "raw.txt", "short\n" + "a" * 16_000_001)
+    assert "line 2: a line may have at most 16,000,000 characters" in capsys.readouterr().err
+
+
 def test_a_failed_run_keeps_the_earlier_files(text, run, tmp_path, capsys):
     run(text, "raw.txt", "kept")
     with pytest.raises(SystemExit):
