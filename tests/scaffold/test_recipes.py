@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -118,7 +119,6 @@ def test_the_e2e_script_builds_a_checkpoint_under_the_packages_name(projects, tm
 def first_request(project, overrides, data):
     """Follow the real trainer from its config to the first request that reaches the rollout server."""
     import asyncio
-    from types import SimpleNamespace
 
     import hydra
     from verl.utils.config import omega_conf_to_dataclass
@@ -149,6 +149,31 @@ def first_request(project, overrides, data):
     with pytest.raises(InterruptedError):
         asyncio.run(worker._run_agent_loop({}, agent_name=worker.rollout_config.agent.default_agent_loop, **row))
     return worker.tokenizer.decode(sent["prompt_ids"]), len(sent["image_data"] or ())
+
+
+def frames_seen_by_hpsv3(path, name):
+    import torch
+    from verl.utils.import_utils import load_extern_object
+    from verl_omni.utils.reward_score import hpsv3_reward
+
+    seen = []
+
+    def reward(frames, prompts):
+        seen.extend((frame.mode, frame.size) for frame in frames)
+        return torch.zeros(len(frames), 2)
+
+    hpsv3_reward._inferencer = SimpleNamespace(reward=reward)  # in place of a 7B model
+    video = torch.zeros(9, 3, 16, 32, dtype=torch.uint8)
+    load_extern_object(path, name)(data_source="my", solution_image=video, ground_truth="a cat", extra_info={})
+    return seen
+
+
+@needs_real_host
+def test_the_default_video_reward_sees_whole_frames(engine, projects, tmp_path, monkeypatch):
+    monkeypatch.setenv("custom_reward_model_path", "weights")
+    given = settings(recipe_overrides(projects["WanPipeline"], tmp_path))
+    function = (given[f"reward.custom_reward_function.{part}"] for part in ("path", "name"))
+    assert in_fork(frames_seen_by_hpsv3, *function) == [("RGB", (32, 16))] * 3
 
 
 @needs_real_host
