@@ -3,14 +3,13 @@
 import multiprocessing
 import os
 import shutil
-import signal
 import tempfile
 import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from adapterkit.project import frames
+from adapterkit.project import frames, processes
 from adapterkit.project.frames import Frame
 from adapterkit.project.package import Package
 from adapterkit.verify import child, outcome
@@ -65,15 +64,14 @@ class Worker:
                 return self._complete(self.connection.recv())
         if alive:
             return None
-        code = self._process.exitcode or 0
-        how = f"exited with status {code}" if code >= 0 else f"crashed: {signal.strsignal(-code)}"
+        how = processes.how_it_ended(self._process.exitcode or 0)
         return self._complete(outcome.of_incident(f"the process {how}", self._read_dump(), self.package))
 
     def stack(self) -> list[Frame]:
         """Where the worker is now."""
         os.ftruncate(self._dump, 0)
         if self._process.pid and self.alive:
-            os.kill(self._process.pid, child.DUMP_SIGNAL)
+            os.kill(self._process.pid, processes.DUMP_SIGNAL)
             time.sleep(_DUMP_SECONDS)
         return self._read_dump()
 
@@ -92,11 +90,7 @@ class Worker:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def kill(self) -> None:
-        self._process.kill()
-        if self._process.pid:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.join()
+        processes.kill_group(self._process)
 
     def _complete(self, result: Outcome) -> Outcome:
         self._read_output()
