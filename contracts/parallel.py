@@ -17,6 +17,8 @@ from adapterkit.contracts.cases import BATCH
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.trial import TOLERANCE, Trial
+from adapterkit.hosts.verl_omni.embedded import ulysses_mask
+from adapterkit.hosts.vllm import versions
 
 RANKS = 2
 GRADIENT_TOLERANCE = 1e-3
@@ -39,6 +41,8 @@ def sequence_parallel(trial: Trial) -> None:
     if trial.subject.setup.device != "cpu":
         raise NotApplicable("the two ranks run on the CPU")
     needs_parallel_plan(trial)
+    if versions.diffusers_builds_joint_mask() and ulysses_mask.is_forced_on(trial.policy.model.architecture):
+        raise NotApplicable("VeRL-Omni patches this architecture's mask in a way that the installed diffusers refuses")
     if replay_with_sp(trial, RANKS) is None:
         raise NotApplicable(f"the package refuses sp_size {RANKS} for this case")
     folder = Path(tempfile.mkdtemp(dir=trial.subject.setup.workdir))
@@ -81,5 +85,5 @@ def _run_rank(trial: Trial, rank: int, folder: Path) -> None:
         if rank == 0:
             torch.save((one, two), folder / "results")
     except Exception as error:
-        (folder / f"{rank}.error").write_text("".join(traceback.format_exception(error, limit=-2)))
+        (folder / f"{rank}.error").write_text("".join(traceback.format_exception(error, limit=-2, chain=False)))
         raise SystemExit(1) from None

@@ -13,6 +13,7 @@ from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation,
 from adapterkit.contracts.mismatches import forbid, mismatches, rollout_against_stock
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.reference import in_layout
+from adapterkit.contracts.stock import PROBE
 from adapterkit.contracts.trial import LOG_PROB_TOLERANCE, TOLERANCE, Trial
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def engine_parity(subject: Subject) -> None:
     That is no fault of the adapter's, and rollout and training still agree. This contract is then skipped with the
     difference as its reason, and the others take stock vLLM-Omni for their reference.
     """
-    if difference := subject.stock.engine_departure:
+    if difference := subject.stock.engine_departure or subject.stock.schedule_departure(subject.trial(PROBE)):
         raise NotApplicable(f"stock vLLM-Omni itself differs from diffusers, and is the reference here; {difference}")
 
 
@@ -166,6 +167,23 @@ def outside_window(trial: Trial) -> None:
     for index, step in enumerate(trial.references[0].steps[after:], after):
         for mismatch in mismatches(evaluations(step.calls), trial.rollout_evaluations, f"step {index}"):
             raise Violation("the steps after the window are not plain", str(mismatch), where)
+
+
+@contract(
+    "unscored-noise",
+    remedy="Let `logprobs` decide only whether scores are returned. Validation is told by `noise_level=0`.",
+    after=("sde-step", "seed-repeats"),
+    hosts=VERL_OMNI,
+)
+@for_cases(SMALL.but(logprobs=False))
+def unscored_noise(trial: Trial) -> None:
+    """A rollout that returns no log-probabilities draws the same trajectory as one that does.
+
+    VeRL-Omni trains that way by default, so a rollout that takes it for validation would explore nothing.
+    """
+    scored = trial.subject.trial(trial.case.but(logprobs=True))
+    difference = compare("latents", scored.rollout.latents, trial.rollout.latents, TOLERANCE)
+    require_same(difference, "with `logprobs` off, the rollout takes other steps", trial.subject.rollout_code)
 
 
 @contract(

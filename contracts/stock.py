@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from adapterkit.calls import Difference, evaluations, unmatched
+from adapterkit.calls import Difference, compare, evaluations, unmatched
 from adapterkit.contracts.cases import Case
 from adapterkit.contracts.definition import NotApplicable, Violation
 from adapterkit.contracts.reference import LayoutError, Reference, follow
-from adapterkit.contracts.trial import TOLERANCE, Trial, holds
+from adapterkit.contracts.trial import SIGMA_TOLERANCE, TOLERANCE, Trial, holds
 from adapterkit.records import Row, Sampling
 
 if TYPE_CHECKING:
     from adapterkit.contracts.subject import Subject
+
+PROBE = Case(guidance_scale=1.0)
 
 
 class Stock:
@@ -42,7 +44,7 @@ class Stock:
     @cached_property
     def engine_departure(self) -> Difference | None:
         """How stock vLLM-Omni differs from diffusers, if it does and the package sides with it."""
-        trial = self.subject.trial(Case(guidance_scale=1.0))
+        trial = self.subject.trial(PROBE)
 
         def first_call(pipeline: Any, run: Callable[[Row, Sampling], torch.Tensor]) -> Any:
             return evaluations(self._follow(trial, 0, pipeline, run).steps[trial.first_step(0)].calls)
@@ -58,6 +60,17 @@ class Stock:
             return None  # a pipeline that does not run without its adapter excuses nothing
         from_engine = unmatched(engine, rollout, TOLERANCE)
         return unmatched(diffusers, engine, TOLERANCE)[0] if len(from_engine) < len(from_diffusers) else None
+
+    def schedule_departure(self, trial: Trial) -> Difference | None:
+        """How training's sigmas differ from diffusers', if they are those of stock vLLM-Omni."""
+        difference = compare("sigmas", trial.references[0].own_sigmas, trial.sigmas, SIGMA_TOLERANCE)
+        if not difference or self.subject.setup.package.host != "verl-omni":
+            return None
+        try:
+            engine = self._follow(trial, 0, *self._engine)
+        except Exception:
+            return None
+        return None if compare("sigmas", engine.own_sigmas, trial.sigmas, SIGMA_TOLERANCE) else difference
 
     @cached_property
     def _engine(self) -> tuple[Any, Callable[[Row, Sampling], torch.Tensor]]:

@@ -10,9 +10,8 @@ import torch
 from adapterkit.calls import compare
 from adapterkit.contracts.definition import Violation, contract
 from adapterkit.contracts.properties import for_cases, require_same
-from adapterkit.contracts.trial import Trial, holds
+from adapterkit.contracts.trial import SIGMA_TOLERANCE, Trial, holds
 
-SIGMA_TOLERANCE = 2e-6
 GRID = 16
 
 
@@ -78,7 +77,7 @@ def schedule(trial: Trial) -> None:
         raise Violation(
             "training's schedule has the wrong length", evidence, trial.subject.training_code("set_timesteps")
         )
-    if _has_stock_schedule(trial):
+    if _has_stock_schedule(trial) and not trial.subject.stock.schedule_departure(trial):
         difference = compare("sigmas", trial.references[0].own_sigmas, trial.sigmas, SIGMA_TOLERANCE)
         message = "training's sigmas are not the stock pipeline's"
         require_same(difference, message, trial.subject.training_code("set_timesteps"))

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 TOLERANCE = 5e-5
 """In fp32, relative to the largest magnitude in a tensor."""
 LOG_PROB_TOLERANCE = 1e-5
+SIGMA_TOLERANCE = 2e-6
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import PIL.Image
 import torch
@@ -42,7 +43,7 @@ def with_port_fixups(profile: Profile, twin: Path) -> Profile:
             "attributes": {x: value for x, value in profile.fixups.attributes.items() if _has(engine.pipeline, x)},
         }
         profile = _with_lora_route(_with(profile, **fixups), engine.pipeline.transformer)
-        return _with_call_habits(profile, engine)
+        return _with_sigma_spacing(_with_call_habits(profile, engine), engine)
     except CannotRun:
         raise
     except Exception as error:
@@ -107,6 +108,15 @@ def _with_call_habits(profile: Profile, engine: Engine) -> Profile:
     length = len(plain[text][0])
     negative_first = not same(plain[text][0], guided[0][text][0][:length])
     return _with(profile, batched_cfg=len(guided) == 1, negative_first=negative_first)
+
+
+def _with_sigma_spacing(profile: Profile, engine: Engine) -> Profile:
+    if profile.schedule.sigmas != "linear":
+        return profile
+    scheduler = engine.pipeline.scheduler
+    with patch.object(scheduler, "set_timesteps", autospec=True, side_effect=scheduler.set_timesteps) as asked:
+        _first_step(profile, engine, outputs=1)
+    return _with(profile, uneven_sigmas=asked.called and asked.call_args.kwargs.get("sigmas") is None)
 
 
 def _first_step(

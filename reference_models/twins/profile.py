@@ -122,6 +122,10 @@ class Fixups(Record):
     """The port does not say that it takes an image, so the engine's warm-up would bring none."""
     wrong_mu: bool = False
     """The port works the dynamic shift out differently from diffusers."""
+    uneven_sigmas: bool = False
+    """The port does not space its sigmas evenly, and diffusers does."""
+    fixed_text_length: bool = False
+    """The port ignores the request's `max_sequence_length`."""
     positional_arguments: tuple[Name, ...] = ()
     """The arguments that the port passes to the transformer by position."""
     batched_cfg: bool = False

@@ -333,6 +333,12 @@ FAULTS = [
         rollout("if inside else 0.0", "if state.step_index < run.window.stop else 0.0"),
     ),
     Fault(
+        "no noise without log-probabilities",
+        "unscored-noise",
+        "other steps",
+        rollout("if inside else 0.0", 'if inside and settings["logprobs"] else 0.0'),
+    ),
+    Fault(
         "drift after the window",
         "outside-window",
         "after",

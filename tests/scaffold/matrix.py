@@ -12,7 +12,8 @@ HEAD = f"""\
 For every row, the tests write a tiny twin, trace it with `new --from`, check that the recipe was written, run `verify`
 and take one `train` step, all on a CPU with VeRL-Omni as the host. The same packages come from `new --like PIPELINE`.
 `make full-test` runs every contract on them. `make test` runs {", ".join(CONTRACTS)}.
-None has been run on released weights.
+None has been run on released weights. The table holds on vLLM-Omni 0.27 and 0.30, with
+[three differences](install.md#engine-versions).
 
 | Pipeline | Task | Condition | CFG knob | Guidance input | Prompt ids | Agent loop |
 |---|---|---|---|---|---|---|

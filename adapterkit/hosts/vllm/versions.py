@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from packaging.version import Version
+
 from adapterkit.errors import CannotRun
 
 
@@ -37,6 +39,11 @@ def require_engine() -> None:
 def installed() -> Release:
     """An untested release is taken to be like the newest."""
     return RELEASES.get(_minor(version("vllm-omni")), [*RELEASES.values()][-1])
+
+
+def diffusers_builds_joint_mask() -> bool:
+    """Since 0.40 it orders the mask for Ulysses itself, and raises when VeRL-Omni's patch hands it one."""
+    return Version(version("diffusers")).release >= (0, 40)
 
 
 def finished_media(output: Any, config: Any, params: Any) -> Any:
