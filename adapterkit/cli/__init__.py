@@ -1,7 +1,11 @@
 """The command line. Each command imports its heavy libraries only when it runs."""
 
+import atexit
+import os
 import sys
-from typing import Annotated
+import traceback
+from contextlib import suppress
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -31,10 +35,24 @@ def options(
     """Write, verify and train diffusion-model adapters for VeRL-Omni and UniRL."""
 
 
-def main() -> None:
+def main() -> NoReturn:
+    status = 2
+    atexit.register(lambda: _exit_without_teardown(status))  # registered first, so that it runs last
     unwind_on_signals()
     try:
         app(prog_name="adapterkit")
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else status
     except CannotRun as error:
         typer.echo(f"error: {printable(str(error))}", err=True)
-        sys.exit(2)
+    except Exception:
+        traceback.print_exc()  # status 1 would say that a contract failed
+    sys.exit(status)
+
+
+def _exit_without_teardown(status: int) -> NoReturn:
+    """Freeing the libraries' objects takes seconds, and some libraries complain about each one that is left."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):  # a closed pipe
+            stream.flush()
+    os._exit(status)
