@@ -12,6 +12,7 @@ from pathlib import Path
 
 from adapterkit.contracts import CONTRACTS, Contract
 from adapterkit.errors import CannotRun
+from adapterkit.project.dataset import Table
 from adapterkit.project.discovery import find_packages
 from adapterkit.project.importing import add_to_path
 from adapterkit.project.package import Package
@@ -34,6 +35,8 @@ def plan(paths: Sequence[Path], options: Options) -> list[Job]:
     packages = find_packages(paths, options.model)
     if options.data and not os.path.exists(options.data):
         raise CannotRun(f"--data: {options.data} does not exist")
+    if options.data and any(package.host == "verl-omni" for package in packages):
+        Table(options.data)  # refuses what it cannot read, before the engines load
     if options.model and os.path.isabs(model := str(packages[0].model)) and not os.path.exists(model):
         raise CannotRun(f"--model: the checkpoint {model} does not exist")
     catalogues = [catalogue(package.contract_modules, package.search_path) for package in packages]

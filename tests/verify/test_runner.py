@@ -162,6 +162,7 @@ def test_one_package_uses_two_workers_and_shared_trials_stay_in_one(project):
         (["--ignore", "steps"], "nothing to check"),
         (["--model", "./gone"], "gone does not exist"),
         (["--data", "gone.parquet"], "gone.parquet does not exist"),
+        (["--data", "checks.py"], "parquet"),
         (["--device", "tpu"], "cpu or cuda"),
         (["--timeout", "0"], "--timeout must be above 0"),
         (["--output", "empty"], "cannot write a file at empty"),
