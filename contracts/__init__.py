@@ -5,7 +5,9 @@ from importlib import import_module
 from adapterkit.contracts.definition import CONTRACTS, Contract, NotApplicable, Violation, contract
 
 # From cause to effect, which is the order in which they run.
-TOPICS = "package wire trajectory rollout condition replay batch parallel settings seeds modes learning data"
+TOPICS = (
+    "package wire tokens trajectory rollout inputs condition replay batch parallel settings seeds modes learning data"
+)
 UNIRL_TOPICS = (
     "structure sigmas generation conditions constants prompts replaying language conversations weights recipes matrix"
 )

@@ -54,6 +54,9 @@ def gradients(trial: Trial) -> None:
     trial.roll_out()  # a refused size is tried again as another
     trial = _with_lora(trial)
     module, where = trial.policy.module, trial.subject.training_code("forward_and_sample_previous_step")
+    if getattr(module, "_supports_gradient_checkpointing", False):
+        # VeRL-Omni's default. Backward then runs each block again, in whatever state the package has left it.
+        module.enable_gradient_checkpointing()  # type: ignore[operator]
     _randomise(module, 0, trial.policy.model.recipe.lora_targets)
     trial.policy.sync()
     transition = trial.policy.replay(trial.rollout, 0)

@@ -25,6 +25,7 @@ INJECTED = 'tokens = positive["hidden_states"].shape[1]'
 FIELDS = '"img_shapes": run.shapes}'
 PREPARED = 'prepared = prompt["additional_information"]'
 OUTPUT = "return rollout_output("
+QUERY_NORM = "module.transformer_blocks[0].attn.norm_q"
 HOOKS = "@classmethod\n    def build_scheduler"
 
 
@@ -723,6 +724,13 @@ FAULTS = [
         "gradients",
         "slope",
         training("guide(velocity, unguided,", "guide(velocity, unguided.detach(),"),
+    ),
+    Fault(
+        "a layer is set up for the forward pass alone",
+        "gradients",
+        "slope",
+        before(training, "velocity = cls.forward(module", f"{QUERY_NORM}.eps = 1e-6"),
+        before(training, RESULT, f"{QUERY_NORM}.eps = 100.0"),
     ),
     Fault(
         "G2 LoRA frozen",

@@ -171,8 +171,7 @@ class VerlOmniPolicy:
 
     def replay(self, rollout: Rollout, step: int, samples: Sequence[int] | None = None, sp_size: int = 1) -> Transition:
         micro_batch, sampling = self.micro_batch(rollout, samples, sp_size), rollout.sampling
-        if self.module.training != torch.is_grad_enabled() and self.module.train(torch.is_grad_enabled()).training:
-            self.training_adapter.configure_train_mode(self.module)
+        self._set_mode(training=torch.is_grad_enabled())
         data = micro_batch.data
         with real_host_needs_explained():
             config, scheduler = self.training_side(sampling)
@@ -188,6 +187,12 @@ class VerlOmniPolicy:
         # Of the three SDE types, only `sde` leaves the step size out of `std_dev_t`.
         std = std_dev_t.flatten() * (sqrt_dt.flatten() if sampling.sde_type == "sde" else 1)
         return Transition(log_prob, mean, std.expand(len(mean)))
+
+    def _set_mode(self, training: bool) -> None:
+        if self.module.training != training:
+            self.module.train(training)
+            if training:
+                self.training_adapter.configure_train_mode(self.module)
 
     def add_lora(self, rank: int, alpha: float, targets: Sequence[str]) -> None:
         self._model_config(Sampling(), lora_rank=rank, lora_alpha=alpha, target_modules=list(targets))  # validates
