@@ -17,7 +17,8 @@ def write_twin(source: str, out: Path, *, class_name: str | None = None) -> None
     """`source` is a family, a checkpoint folder or a Hub id. `class_name` replaces its `_class_name`."""
     with _all_or_nothing(out) as twin, _original(source) as checkpoint:
         # Imported late, so that bad input is refused before torch loads.
-        from adapterkit.reference_models.twins.models import check_tokenizers, write_models
+        from adapterkit.reference_models.twins.loadable import check_tokenizers
+        from adapterkit.reference_models.twins.models import write_models
 
         check_tokenizers(checkpoint)
         write_models(checkpoint.models, twin)

@@ -1,5 +1,7 @@
 """Find a diffusers checkpoint and check its files, without loading a model."""
 
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,9 @@ WEIGHTLESS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # A class with one of these words in its name has no weights.
 WEIGHTLESS_KINDS = ("Tokenizer", "Processor", "FeatureExtractor", "Scheduler", "Guidance")
+# Such as model.fp16.safetensors, or model.fp16-00001-of-00002.safetensors.
+VARIANT = re.compile(r".+\..+\.safetensors")
+SHARD = re.compile(r".+-\d+-of-\d+\.safetensors")
 TINY_BYTES = 256 * 2**20
 TINY_WIDTH = 1024
 
@@ -29,7 +34,9 @@ class Component:
     """None for what has no weights: a tokenizer, a processor, a scheduler."""
 
     def files(self, *suffixes: str) -> list[Path]:
-        return sorted(file for file in self.folder.iterdir() if file.suffix in suffixes and file.is_file())
+        """A link whose target is gone counts, so that it is reported and not overlooked."""
+        files = (file for file in self.folder.iterdir() if file.is_file() or file.is_symlink())
+        return sorted(file for file in files if file.suffix in suffixes)
 
 
 @dataclass(frozen=True)
@@ -92,28 +99,46 @@ def weightless_files(checkpoint: Checkpoint) -> dict[Path, Path]:
     return {file.relative_to(checkpoint.path): file for file in files}
 
 
-def check_weights(model: Component) -> None:
-    files = set(model.files(".safetensors"))
-    if not files and model.files(*PICKLE_SUFFIXES):
-        raise CannotRun(f"{model.folder} has only pickled weights, which can run code: convert them to safetensors")
-    if not files:
-        raise CannotRun(f"{model.folder} has no weights")
-    for index in model.folder.glob("*.safetensors.index.json"):
-        shards = read_json(index).get("weight_map")
-        if not isinstance(shards, dict):
-            raise CannotRun(f"{index} has no weight_map")
-        files.update(model.folder / str(shard) for shard in shards.values())
-    for file in sorted(files):
+def check_weights(model: Component) -> dict[str, int]:
+    """Read the header of each file that would be loaded, and return how many numbers each tensor holds."""
+    sizes: dict[str, int] = {}
+    for file in _loaded_files(model):
         try:
-            with safe_open(file, "numpy"):
-                pass
+            with safe_open(file, "numpy") as weights:
+                sizes |= {name: math.prod(weights.get_slice(name).get_shape()) for name in weights.keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
             raise CannotRun(f"{file} is missing, truncated or not a safetensors file: {error}") from error
+    return sizes
+
+
+def _loaded_files(model: Component) -> list[Path]:
+    """Neither the hosts nor their engines ask for a variant, and shards are found only through their index."""
+    if shards := {shard for index in model.folder.glob("*.safetensors.index.json") for shard in _shards(index)}:
+        return sorted(shards)
+    files = model.files(".safetensors")
+    plain = [file for file in files if not VARIANT.fullmatch(file.name)]
+    if whole := [file for file in plain if not SHARD.fullmatch(file.name)]:
+        return whole
+    if plain:
+        raise CannotRun(f"{model.folder} has shards such as {plain[0].name}, but no .safetensors.index.json")
+    if files:
+        raise CannotRun(f"{model.folder} has only a variant, {files[0].name}: load it, and save it without `variant`")
+    if model.files(*PICKLE_SUFFIXES):
+        raise CannotRun(f"{model.folder} has only pickled weights, which can run code: convert them to safetensors")
+    raise CannotRun(f"{model.folder} has no weights. From the Hub, neither pickles nor variants (fp16) are fetched")
+
+
+def _shards(index: Path) -> list[Path]:
+    names = read_json(index).get("weight_map")
+    if not names or not isinstance(names, dict):
+        raise CannotRun(f"{index} has no weight_map")
+    return [index.parent / str(name) for name in names.values()]
 
 
 def _is_small(checkpoint: Checkpoint) -> bool:
     widest = max(width_of(model.config or {}) for model in checkpoint.models.values())
-    return widest <= TINY_WIDTH and sum(file.stat().st_size for file in checkpoint.weight_files) <= TINY_BYTES
+    size = sum(file.stat().st_size for file in checkpoint.weight_files if file.exists())
+    return widest <= TINY_WIDTH and size <= TINY_BYTES
 
 
 def _download(repo_id: str, weights: bool) -> Path:
@@ -157,6 +182,6 @@ def _component(folder: Path, library: str, class_name: str) -> Component:
     if not any(kind in class_name for kind in WEIGHTLESS_KINDS):
         return Component(folder, library, class_name, read_config(folder / "config.json"))
     for file in folder.glob("*.json"):
-        read = read_config if file.name == "scheduler_config.json" else read_json
+        read = read_config if file.name.endswith(("scheduler_config.json", "processor_config.json")) else read_json
         read(file)
     return Component(folder, library, class_name, None)

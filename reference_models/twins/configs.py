@@ -1,6 +1,8 @@
 """Read a checkpoint's JSON files, within limits that no real model comes near."""
 
 import json
+import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,13 @@ from adapterkit.reference_models.twins.sizes import Config, role_of
 MAX_BYTES = 128 * 2**20
 MAX_NESTING = 32
 MAX_LIST_LENGTH = 4096
+MAX_STAGES = 16
 MAX_SIZE = 2**24
 MAX_SIZE_BY_ROLE = {"layers": 1024, "blocks_per_stage": 1024, "heads": 4096, "head_size": 2**16, "width": 2**18}
-# Whole numbers under these keys are not sizes.
-UNLIMITED_SUFFIXES = ("theta", "base", "seed")
+# No weight has these sizes, and a twin keeps them: tables that are computed on loading, and pictures' sides.
+MAX_SIZE_BY_KEY = {r".*timesteps|axes_lens|rope_.*_len": 2**16, r"height|(image|crop)_size": 2**14}
+# Nothing of these sizes is ever allocated: they are no sizes, or only upper bounds.
+UNLIMITED_KEYS = r".*(theta|base|seed)|longest_edge|(max|total)_pixels"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -50,11 +55,18 @@ def _check(path: Path, key: str, value: Any, nesting: int) -> None:
         for name, item in value.items():
             _check(path, name, item, nesting + 1)
     elif isinstance(value, list):
-        if len(value) > MAX_LIST_LENGTH:
-            raise CannotRun(f"{path} asks for an absurd size: {key!r} has over {MAX_LIST_LENGTH} items")
+        most = MAX_STAGES if role_of(key) in ("channels", "channel_factors") else MAX_LIST_LENGTH
+        if len(value) > most:
+            raise CannotRun(f"{path} asks for an absurd size: {key!r} has over {most} items")
         for item in value:
             _check(path, key, item, nesting + 1)
-    elif type(value) is int and not key.endswith(UNLIMITED_SUFFIXES):
-        limit = MAX_SIZE_BY_ROLE.get(role_of(key), MAX_SIZE)
-        if value > limit:
-            raise CannotRun(f"{path} asks for an absurd size: {key!r} is {value}, and the limit is {limit}")
+    elif isinstance(value, int | float) and value > (limit := _limit(key, value)):
+        raise CannotRun(f"{path} asks for an absurd size: {key!r} is {value}, and the limit is {limit}")
+
+
+def _limit(key: str, value: float) -> float:
+    """Under a key that is not known to hold a size, only a whole number is taken for one."""
+    if re.fullmatch(UNLIMITED_KEYS, key):
+        return math.inf
+    by_key = (limit for pattern, limit in MAX_SIZE_BY_KEY.items() if re.fullmatch(pattern, key))
+    return next(by_key, MAX_SIZE_BY_ROLE.get(role_of(key), MAX_SIZE if isinstance(value, int) else math.inf))

@@ -202,7 +202,14 @@ _WAN = dict(
 )
 _WAN_IMAGE_TO_VIDEO = dict(
     _WAN,
-    image_encoder=_encoder("CLIPVisionModel", None, **_size(1280, 32, 16, 5120), patch_size=14, hidden_act="gelu"),
+    image_encoder=_encoder(
+        "CLIPVisionModelWithProjection",
+        None,
+        **_size(1280, 32, 16, 5120),
+        projection_dim=1024,
+        patch_size=14,
+        hidden_act="gelu",
+    ),
     image_processor=Part(
         "transformers",
         "CLIPImageProcessor",

@@ -13,7 +13,7 @@ from diffusers import ModelMixin
 from safetensors import SafetensorError
 
 from adapterkit.errors import CannotRun
-from adapterkit.reference_models.twins.checkpoint import TINY_BYTES, Checkpoint, Component
+from adapterkit.reference_models.twins.checkpoint import TINY_BYTES, Component
 from adapterkit.reference_models.twins.classes import import_class
 from adapterkit.reference_models.twins.sizes import Config, shrink_configs, without_stale_keys
 from adapterkit.reference_models.twins.stock import no_progress_bars
@@ -38,32 +38,29 @@ def write_models(models: dict[str, Component], twin: Path) -> None:
             raise OSError(error) from error
 
 
-def check_tokenizers(checkpoint: Checkpoint) -> None:
-    """transformers would load a tokenizer that has lost its vocabulary, and turn every prompt into the same ids."""
-    for component in checkpoint.components.values():
-        if "Tokenizer" in component.class_name:
-            names = getattr(import_class(component.library, component.class_name), "vocab_files_names", {}).values()
-            if names and not any((component.folder / name).is_file() for name in (*names, "tokenizer.json")):
-                raise CannotRun(f"{component.folder} has no vocabulary: it holds none of {', '.join(names)}")
-
-
 def build_model(model_class: Any, config: Config, seed: int) -> Any:
-    def construct() -> Any:
-        if issubclass(model_class, transformers.PreTrainedModel):
-            return model_class(model_class.config_class.from_dict(config))
-        return model_class.from_config(config)
-
     with torch.random.fork_rng(devices=[]):
-        with torch.device("meta"):
-            outline = construct()
-        size = sum(tensor.nbytes for tensor in (*outline.parameters(), *outline.buffers()))
+        empty = outline(model_class, config)
+        size = sum(tensor.nbytes for tensor in (*empty.parameters(), *empty.buffers()))
         if size > TINY_BYTES:
             raise ValueError(f"it would still take {size >> 20} MiB")
         # Seeded for the random buffers that a constructor may make.
         torch.default_generator.manual_seed(seed)
-        model = construct()
+        model = _construct(model_class, config)
     enliven(model, torch.Generator().manual_seed(seed))
     return model
+
+
+def outline(model_class: Any, config: Config) -> Any:
+    """The model, with no storage behind its weights."""
+    with torch.device("meta"):
+        return _construct(model_class, config)
+
+
+def _construct(model_class: Any, config: Config) -> Any:
+    if issubclass(model_class, transformers.PreTrainedModel):
+        return model_class(model_class.config_class.from_dict(config))
+    return model_class.from_config(config)
 
 
 @contextmanager
