@@ -1,5 +1,6 @@
 """`adapterkit train`."""
 
+import signal
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -41,7 +42,7 @@ def train(
     noise_level: Annotated[float | None, _option("Default: 0.7.", min=0)] = None,
     sde_type: Annotated[SdeType | None, _option("Default: sde.")] = None,
     lora_rank: Annotated[int | None, _option("Default: 32, for a twin 8.", min=1, max=512)] = None,
-    lora_alpha: Annotated[int | None, _option("Default: 64, for a twin 16.", min=1)] = None,
+    lora_alpha: Annotated[int | None, _option("Default: 64, for a twin 16.", min=1, max=2**16)] = None,
     learning_rate: Annotated[float | None, _option("Default: 3e-4, for a twin 1e-2.", min=0)] = None,
     epochs: Annotated[int | None, _option("Updates from each step's samples. Default: 1.", min=1)] = None,
     clip_range: Annotated[float | None, _option("Default: 1e-4.", min=0)] = None,
@@ -57,6 +58,7 @@ def train(
 ) -> None:
     """Run FlowGRPO through a package's own adapters. With no option it is a one-step smoke test."""
     given = {name: _plain(value) for name, value in locals().items() if value is not None}
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     from adapterkit.reference_models.flowgrpo.failures import TrainingFailed
     from adapterkit.reference_models.flowgrpo.launch import launch

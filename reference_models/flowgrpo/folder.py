@@ -2,15 +2,15 @@
 
 import dataclasses
 import fcntl
-import itertools
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import safetensors.torch
 import torch
+from pydantic import TypeAdapter
 
 from adapterkit.errors import CannotRun
 from adapterkit.reference_models.flowgrpo.settings import Settings
@@ -26,18 +26,37 @@ PARTIAL = ".partial"
 class RunFolder:
     """Only the leading rank `writes`; on the others, writing does nothing.
 
-    Without a `path` it is the first of runs/1, runs/2, ... that is free or, to `resume`, the one before that.
+    Without a `path` it is the next of runs/1, runs/2, ... or, to `resume`, the last of them.
     """
 
     def __init__(self, path: Path | None, resume: bool, writes: bool) -> None:
-        self.path = path or RUNS / str(_free_number() - resume)
-        if path is None and not self.path.exists() and resume:
+        self.path = path or RUNS / str(_last_number() + (not resume))
+        if path is None and resume and not self.path.exists():
             raise CannotRun(f"there is no run in {RUNS}/ to resume: name its folder with --out")
         self.is_numbered = path is None and not resume
         self.resume = resume
         self.writes = writes
         self.history: list[dict[str, float]] = []
         """The metrics of each step so far."""
+
+    @contextmanager
+    def claimed(self) -> Iterator[Settings | None]:
+        """Keep other runs out, and yield the saved settings. A folder made here goes again if it stays empty."""
+        with ExitStack() as stack:
+            if self.writes:
+                with self._writing():
+                    missing = sum(not folder.exists() for folder in (self.path, *self.path.parents))
+                    self._make()
+                    stack.enter_context(self._locked())
+                    stack.callback(self._remove_if_empty, missing)
+                    if not os.access(self.path, os.W_OK):
+                        raise CannotRun(f"cannot write to {self.path}: it is read-only")
+            saved = self.saved_settings()
+            stack.callback(self._remove_partial)  # Only now is the folder known to be a run's.
+            yield saved
+
+    def stop_writing(self) -> None:
+        self.writes = False
 
     def saved_settings(self) -> Settings | None:
         """The settings of the run that is here, if any. Refuses a folder that must not be written to."""
@@ -49,7 +68,7 @@ class RunFolder:
         with self._reading(SETTINGS) as file:
             saved = json.loads(file.read_bytes())
             self._require_known_format(saved["format_version"])
-            return Settings(**saved["settings"])
+            return TypeAdapter(Settings).validate_python(saved["settings"])
 
     def load(self) -> dict[str, torch.Tensor] | None:
         """The last checkpoint's tensors. `history` is set to the steps that led to it."""
@@ -63,18 +82,7 @@ class RunFolder:
             return safetensors.torch.load(file.read_bytes())
 
     def begin(self, settings: Settings) -> None:
-        """Claim the folder until the process ends, and drop the metrics of steps after the checkpoint."""
-        if not self.writes:
-            return
-        with self._writing():
-            if self.is_numbered:  # Another run may have started while this one was loading.
-                self.path = RUNS / str(_free_number())
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                fcntl.flock(os.open(self.path, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise CannotRun(f"another run is writing to {self.path}") from None
-        self.saved_settings()  # It may have been filled meanwhile, too.
+        """Write the settings, and drop the metrics of steps after the checkpoint."""
         content = {"format_version": FORMAT_VERSION, "settings": dataclasses.asdict(settings)}
         self.write(SETTINGS, json.dumps(content, indent=2).encode())
         self.write(METRICS, "".join(json.dumps(line) + "\n" for line in self.history).encode())
@@ -95,19 +103,48 @@ class RunFolder:
             return
         partial = self.path / PARTIAL
         with self._writing():
-            try:
-                with partial.open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(self.path / name)
-            finally:
-                partial.unlink(missing_ok=True)
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
 
     def how_to_resume(self) -> str:
-        if not (self.path / CHECKPOINT).exists():
+        if not self.writes:
+            return ""
+        if not os.path.exists(self.path / CHECKPOINT):
             return "No checkpoint had been written yet."
         return f"The last checkpoint in {self.path} is whole: run the command again with --resume."
+
+    def _make(self) -> None:
+        while True:
+            try:
+                return self.path.mkdir(parents=True, exist_ok=not self.is_numbered)
+            except FileExistsError:
+                if not self.is_numbered or not self.path.exists():
+                    raise
+                self.path = RUNS / str(int(self.path.name) + 1)  # Another run has just taken this number.
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CannotRun(f"another run is writing to {self.path}") from None
+            yield
+        finally:
+            os.close(descriptor)
+
+    def _remove_partial(self) -> None:
+        if self.writes:
+            (self.path / PARTIAL).unlink(missing_ok=True)
+
+    def _remove_if_empty(self, levels: int) -> None:
+        with suppress(OSError):
+            for folder in (self.path, *self.path.parents)[:levels]:
+                folder.rmdir()
 
     def _require_known_format(self, version: object) -> None:
         if version != FORMAT_VERSION:
@@ -117,7 +154,7 @@ class RunFolder:
     def _reading(self, name: str) -> Iterator[Path]:
         try:
             yield self.path / name
-        except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        except (OSError, ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError) as error:
             raise CannotRun(f"cannot read {self.path / name} as part of a run: {error}") from error
 
     @contextmanager
@@ -128,5 +165,5 @@ class RunFolder:
             raise CannotRun(f"cannot write to {self.path}: {error.strerror}. {self.how_to_resume()}") from error
 
 
-def _free_number() -> int:
-    return next(number for number in itertools.count(1) if not (RUNS / str(number)).exists())
+def _last_number() -> int:
+    return max((int(run.name) for run in RUNS.glob("*") if run.name.isdecimal()), default=0)

@@ -1,10 +1,10 @@
 """From the command line's options to a finished run."""
 
-import errno
-import signal
+import os
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,21 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from adapterkit import hosts
 from adapterkit.errors import CannotRun
-from adapterkit.hosts.policy import Policy, Setup, Unsupported
+from adapterkit.hosts.policy import Policy, Setup
 from adapterkit.project import frames
-from adapterkit.project.dataset import read_rows
+from adapterkit.project.dataset import Table, read_rows
 from adapterkit.project.discovery import find_packages
 from adapterkit.project.importing import make_importable
 from adapterkit.project.package import Package
-from adapterkit.reference_models.flowgrpo.failures import Hung, TrainingFailed, describe, time_limit
+from adapterkit.records import Row
+from adapterkit.reference_models.flowgrpo.failures import describe, explained, is_out_of_memory
 from adapterkit.reference_models.flowgrpo.folder import RunFolder
 from adapterkit.reference_models.flowgrpo.prompts import synthetic_rows
 from adapterkit.reference_models.flowgrpo.ranks import Ranks, launched_ranks
-from adapterkit.reference_models.flowgrpo.rewards import load_reward
-from adapterkit.reference_models.flowgrpo.settings import Settings, choose_settings, resumed_options
+from adapterkit.reference_models.flowgrpo.rewards import Reward, load_reward
+from adapterkit.reference_models.flowgrpo.settings import Settings, check_options, choose_settings, resumed_options
+from adapterkit.reference_models.flowgrpo.supervisor import Allow, supervise
+from adapterkit.reference_models.twins.checkpoint import INDEX, open_checkpoint
 from adapterkit.terminal import printable
 
 TINY_TIMEOUT = 120
@@ -37,56 +40,101 @@ def launch(
     """Train the one package under `path`. `options` holds the fields of `Settings` that the user set."""
     ranks = launched_ranks()
     folder = RunFolder(out, resume, writes=ranks.leads)
-    saved = folder.saved_settings()
-    package = _one_package(path, options.get("model") or (saved.model if saved else None))
-    options = {**options, "package": package.name, "model": package.model}
-    if saved:
-        options = resumed_options(saved, options)
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    options.setdefault("precision", "bf16" if device == "cuda" else "fp32")
+    with folder.claimed() as saved, tempfile.TemporaryDirectory(prefix="adapterkit-") as workdir:
+        package = _one_package(path, options.get("model") or (saved.model if saved else None))
+        options = {**options, "package": package.name, "model": package.model}
+        if saved:
+            options = resumed_options(saved, options)
+        check_options(options, ranks.count)
+        if options.get("data"):
+            Table(Path(options["data"]))  # Refuses a bad file before the engines load.
+        run = _Run(package, options, device, timeout, _is_known_tiny(package.model), folder, ranks, Path(workdir))
+        try:
+            supervise(package, run.preload, run.work)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(folder.how_to_resume()) from None
+    if ranks.leads:
+        print(printable(f"Every check held. The metrics, samples and LoRA are in {folder.path}"))
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with _explained(package, folder), tempfile.TemporaryDirectory(prefix="adapterkit-") as workdir:
-        hosts.preload([package], device)
-        with ranks.joined(device):
-            setup = Setup(package, Path(workdir), device, options["precision"], shrink=False, place_module=False)
-            _train(setup, options, folder, ranks, timeout)
 
+@dataclass
+class _Run:
+    """What the supervised process does. Only it may ask for the GPU, since CUDA does not survive a fork."""
 
-def _train(setup: Setup, options: Mapping[str, Any], folder: RunFolder, ranks: Ranks, timeout: int | None) -> None:
-    # These import PEFT, which takes seconds that bad input should not wait for.
-    from adapterkit.reference_models.flowgrpo.loop import Trainer
-    from adapterkit.reference_models.flowgrpo.placement import prepare_lora
+    package: Package
+    options: Mapping[str, Any]
+    chosen_device: str | None
+    timeout: int | None
+    known_tiny: bool
+    folder: RunFolder
+    ranks: Ranks
+    workdir: Path
 
-    make_importable(setup.package)
-    reward = load_reward(options.get("reward", Settings.reward))
-    policy = hosts.open_policy(setup)
-    settings = choose_settings(options, policy.model, setup.device, ranks.count)
-    recipe, size = policy.model.recipe, (settings.width, settings.height)
-    rows = read_rows(Path(settings.data), recipe) if settings.data else synthetic_rows(recipe, size)
-    if timeout is None:
-        timeout = TINY_TIMEOUT if policy.model.tiny and not settings.compile else 0
-    if policy.model.tiny:
-        torch.set_num_threads(1)  # On tensors this small, more threads only wait for each other.
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not ranks.leads)
+    @cached_property
+    def device(self) -> str:
+        return self.chosen_device or ("cuda" if torch.cuda.is_available() else "cpu")
 
-    def say(text: str) -> None:
-        console.print(printable(text))
+    def preload(self) -> None:
+        with explained(self.package, self.folder):
+            hosts.preload([self.package], self.device)
 
-    say(_header(policy, settings, ranks))
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[summary]}"))
-    progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    with time_limit(timeout) as restart_clock, progress:
-        bar = progress.add_task("training", total=settings.steps, summary="")
-        _load_weights(policy)
-        lora = prepare_lora(policy, settings, ranks)
-        for metrics in Trainer(policy, lora, settings, rows, reward, folder, ranks, say).run():
+    def work(self, allow: Allow) -> None:
+        os.register_at_fork(after_in_child=self.folder.stop_writing)
+        options = {"precision": "bf16" if self.device == "cuda" else "fp32", **self.options}
+        setup = Setup(self.package, self.workdir, self.device, options["precision"], shrink=False, place_module=False)
+        with explained(self.package, self.folder), self.ranks.joined(self.device):
+            allow(self._seconds(tiny=False))  # A reward may have a model of its own to download.
+            make_importable(self.package)
+            reward = load_reward(options.get("reward", Settings.reward))
+            allow(self._seconds(self.known_tiny))
+            policy = hosts.open_policy(setup)
+            allow(0)  # A large dataset takes its time, and runs none of the user's code.
+            settings = choose_settings(options, policy.model, self.device, self.ranks.count)
+            recipe, size = policy.model.recipe, (settings.width, settings.height)
+            rows = read_rows(Path(settings.data), recipe) if settings.data else synthetic_rows(recipe, size)
+            restart_clock = partial(allow, self._seconds(policy.model.tiny and not settings.compile))
             restart_clock()
-            progress.update(bar, completed=metrics["step"], summary=f"reward {metrics['reward_mean']:.4g}")
-            if not console.is_terminal or metrics["step"] == settings.steps:
-                say(_summary(metrics))
-    say(f"Every check held. The metrics, samples and LoRA are in {folder.path}")
+            self._train(policy, settings, rows, reward, restart_clock)
+
+    def _seconds(self, tiny: bool) -> int:
+        if self.timeout is not None:
+            return self.timeout
+        return TINY_TIMEOUT if tiny else 0
+
+    def _train(
+        self, policy: Policy, settings: Settings, rows: Sequence[Row], reward: Reward, restart_clock: Callable[[], None]
+    ) -> None:
+        # These import PEFT, which takes seconds that bad input should not wait for.
+        from adapterkit.reference_models.flowgrpo.loop import Trainer
+        from adapterkit.reference_models.flowgrpo.placement import prepare_lora
+
+        if policy.model.tiny:
+            torch.set_num_threads(1)  # On tensors this small, more threads only wait for each other.
+        console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not self.ranks.leads)
+
+        def say(text: str) -> None:
+            console.print(printable(text))
+
+        say(_header(policy, settings, self.ranks))
+
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[summary]}"))
+        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+            bar = progress.add_task("training", total=settings.steps, summary="")
+            _load_weights(policy)
+            lora = prepare_lora(policy, settings, self.ranks)
+            for metrics in Trainer(policy, lora, settings, rows, reward, self.folder, self.ranks, say).run():
+                restart_clock()
+                progress.update(bar, completed=metrics["step"], summary=f"reward {metrics['reward_mean']:.4g}")
+                if not console.is_terminal or metrics["step"] == settings.steps:
+                    say(_summary(metrics))
+
+
+def _is_known_tiny(model: str | None) -> bool:
+    """Also refuses a broken folder before the engines load. A Hub id is not looked up yet."""
+    if model is None or not os.path.exists(Path(model, INDEX)):
+        return model is None
+    checkpoint = open_checkpoint(model, weights=False)
+    return checkpoint.is_tiny or not checkpoint.weight_files
 
 
 def _load_weights(policy: Policy) -> None:
@@ -94,10 +142,10 @@ def _load_weights(policy: Policy) -> None:
     package = policy.setup.package
     try:
         _ = policy.rollout_module, policy.module
-    except (CannotRun, torch.OutOfMemoryError):
+    except CannotRun:
         raise
     except Exception as error:
-        if frames.culprit(frames.of_exception(error), package):
+        if is_out_of_memory(error) or frames.culprit(frames.of_exception(error), package):
             raise
         raise CannotRun(f"{policy.model.description} does not load: {describe(error, package)}") from error
 
@@ -121,24 +169,3 @@ def _summary(metrics: Mapping[str, float]) -> str:
         "step {step}: reward {reward_mean:.4g}, gradient norm {grad_norm:.2g}, ratio error {ratio_max_error:.1g}, "
         "{seconds:.2f} s"
     ).format_map(metrics)
-
-
-@contextmanager
-def _explained(package: Package, folder: RunFolder) -> Iterator[None]:
-    """Turn whatever ends the run into one message."""
-    try:
-        yield
-    except (CannotRun, TrainingFailed):
-        raise
-    except KeyboardInterrupt:
-        raise KeyboardInterrupt(folder.how_to_resume()) from None
-    except Unsupported as error:
-        raise CannotRun(str(error)) from error
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise CannotRun(
-            f"out of memory: lower --batch-size or pass --gradient-checkpointing. {folder.how_to_resume()}"
-        ) from error
-    except (Exception, SystemExit, Hung) as error:
-        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-            raise CannotRun(f"the disk is full: {error}. {folder.how_to_resume()}") from error
-        raise TrainingFailed(describe(error, package)) from error

@@ -40,7 +40,7 @@ class Settings:
     sde_type: SdeType = "sde"
 
     lora_rank: int = 32
-    lora_alpha: float = 64
+    lora_alpha: int = 64
     learning_rate: float = 3e-4
     epochs: int = 1
     """Updates made from each step's samples. Clipping acts from the second on."""
@@ -70,6 +70,9 @@ TINY = {
 }
 BF16_RATIO_ERROR = 5e-2
 STEPS_THAT_REPAY_COMPILING = 50
+MOST_SAMPLES = 2**16
+MOST_PIXELS = 2**34
+"""A step holds all of its samples at once."""
 MAY_CHANGE_ON_RESUME = {"steps", "batch_size", "compile", "gradient_checkpointing", "save_every", "max_ratio_error"}
 
 
@@ -81,15 +84,29 @@ def choose_settings(options: Mapping[str, Any], model: Model, device: str, ranks
         defaults["max_ratio_error"] = BF16_RATIO_ERROR
     if device == "cuda" and not model.tiny:
         defaults["compile"] = options.get("steps", 1) >= STEPS_THAT_REPAY_COMPILING
-    settings = Settings(**{**defaults, **options})
+    return Settings(**{**defaults, **options})
+
+
+def check_options(options: Mapping[str, Any], ranks: int) -> None:
+    """Refuse what not even a twin could run with, before any model is loaded."""
+    least: dict[str, Any] = {**TINY, "prompts": max(Settings.prompts, ranks)}
+    settings = Settings(**{**least, **options})
     if settings.prompts % ranks:
         raise CannotRun(f"--prompts {settings.prompts} cannot be split evenly over {ranks} ranks")
+    samples = settings.prompts * settings.group_size
+    if samples > MOST_SAMPLES:
+        raise CannotRun(f"--prompts times --group-size is {samples:,}, and the limit is {MOST_SAMPLES:,}")
+    pixels = samples // ranks * settings.num_frames * settings.height * settings.width
+    if pixels > MOST_PIXELS:
+        raise CannotRun(
+            f"a step's samples would hold {pixels:,} pixels, and the limit is {MOST_PIXELS:,}: "
+            "lower --height, --width, --num-frames, --prompts or --group-size"
+        )
     for name, value in dataclasses.asdict(settings).items():
         if isinstance(value, float) and not math.isfinite(value):
             raise CannotRun(f"--{name.replace('_', '-')} must be a finite number, not {value}")
     if settings.noise_level <= 0:
         raise CannotRun("--noise-level must be above 0: a step without noise has no log-probability")
-    return settings
 
 
 def resumed_options(saved: Settings, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -72,6 +72,7 @@ def open_trainer(folder, checkpoint, chosen, lora_targets=Recipe.lora_targets):
     settings = choose_settings(chosen, policy.model, DEVICE, ranks=1)
     rows = synthetic_rows(policy.model.recipe, (settings.width, settings.height))
     lora = prepare_lora(policy, settings, Ranks())
+    (folder / "run").mkdir(exist_ok=True)
     return Trainer(policy, lora, settings, rows, jpeg, RunFolder(folder / "run", False, True), Ranks(), print)
 
 

@@ -70,12 +70,6 @@ def test_fault(fault, precision, projects, tmp_path):
     assert not (tmp_path / "run/checkpoint.safetensors").exists()
 
 
-def test_a_hang_is_shown_where_it_is(projects, tmp_path):
-    body = "def __init__(self, **_):\n    time.sleep(600)"
-    finished = train(changed(projects["sd3"], tmp_path / "project", rollout=body), tmp_path / "run", "--timeout", 2)
-    assert finished.code == 1 and "--timeout" in finished.stderr and "time.sleep(600)" in finished.stderr, finished
-
-
 def test_a_constant_reward_is_named(projects, tmp_path):
     (tmp_path / "mine.py").write_text("def flat(media, rows):\n    return [0.3] * len(rows)\n")
     finished = train(projects["sd3"], "run", "--reward", "mine:flat", cwd=tmp_path)

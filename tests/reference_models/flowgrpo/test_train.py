@@ -3,6 +3,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 import signal
 import statistics
 import subprocess
@@ -176,7 +177,7 @@ def fail(error):
 @pytest.mark.parametrize(
     ("step", "stop", "code", "message"),
     [
-        (1, lambda: os.kill(os.getpid(), signal.SIGKILL), -signal.SIGKILL, ""),
+        (1, lambda: os.kill(os.getpid(), signal.SIGKILL), 1, "crashed: Killed"),
         (2, lambda: signal.raise_signal(signal.SIGINT), 130, "Interrupted"),
         (3, lambda: fail(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))), 2, "No space left"),
         (4, lambda: fail(torch.OutOfMemoryError()), 2, "--gradient-checkpointing"),
@@ -205,6 +206,26 @@ def test_a_run_stopped_while_it_saves_resumes_to_the_same_weights(
     assert sorted(os.listdir(tmp_path)) == sorted(os.listdir(reference))
 
 
+def test_a_run_in_format_version_1_resumes_with_its_weights_moments_and_history(projects, tmp_path):
+    """Two steps that adapterkit 0.1.0 wrote. Never write these files anew."""
+    stored = Path(__file__).with_name("run_in_format_1")
+    run = shutil.copytree(stored, tmp_path / "run")
+    finished = run_cli("train", projects["sd3"], "--device", "cpu", "--out", run, "--resume", "--steps", 3)
+    assert finished.code == 0, finished
+    assert metrics(run)[:2] == metrics(stored) and len(metrics(run)) == 3
+    settings = json.loads((stored / "settings.json").read_text())["settings"]
+    assert json.loads((run / "settings.json").read_text())["settings"] == settings | {"steps": 3}
+    before, after = checkpoint(stored), checkpoint(run)
+    assert before.keys() == after.keys()
+    for name in before:
+        if name.endswith("/step"):
+            assert after[name] == 3
+        elif name.endswith("/exp_avg_sq"):
+            assert (after[name] >= 0.998 * before[name]).all()
+        elif "/" not in name:
+            assert (after[name] - before[name]).abs().max() < 1.1 * settings["learning_rate"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [([], "is not empty"), (["--resume", "--seed", 1], "began with seed 0")],
@@ -226,6 +247,8 @@ def test_a_used_folder_is_left_alone(options, message, projects, reference):
         (["--reward", "missing:reward"], "No module named 'missing'"),
         (["--learning-rate", "inf"], "--learning-rate must be a finite number"),
         (["--noise-level", 0], "--noise-level"),
+        (["--prompts", 60_000, "--group-size", 60_000], "the limit is 65,536"),
+        (["--height", 8192, "--width", 8192, "--num-frames", 4096], "lower --height"),
         (["--resume"], "no run"),
         pytest.param(
             ["--device", "cuda"], "no GPU", marks=pytest.mark.skipif(torch.cuda.device_count() > 0, reason="has a GPU")
@@ -248,6 +271,6 @@ def test_it_takes_exactly_one_package(projects, tmp_path):
 def test_weights_that_do_not_fit_their_config_are_the_checkpoints_fault(projects, tmp_path):
     in_fork(write_twin, "StableDiffusion3Pipeline", tmp_path / "model", class_name="MySdPipeline")
     config = tmp_path / "model/transformer/config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_layers": 3}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_layers": 1}))
     finished = train(projects["sd3"], tmp_path / "run", "--model", tmp_path / "model")
     assert finished.code == 2 and "does not load" in finished.stderr, finished
