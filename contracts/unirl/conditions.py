@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 from unittest.mock import patch
 
@@ -55,9 +56,8 @@ def condition_slots(subject: Subject) -> None:
     part, kind = probe.part(), probe.runtime.classes.conditions
     require_error(lambda: kind.from_dict({}), "`from_dict` accepts a dictionary with no slot", kind.from_dict)
     for slot in part.conditions:
-        mistyped = {**part.conditions, slot: "text"}
-        message = f"`from_dict` accepts a string in the slot `{slot}`"
-        require_error(lambda: kind.from_dict(mistyped), message, kind.from_dict)  # noqa: B023 (it is called at once)
+        read_mistyped = partial(kind.from_dict, {**part.conditions, slot: "text"})
+        require_error(read_mistyped, f"`from_dict` accepts a string in the slot `{slot}`", kind.from_dict)
 
 
 @contract(

@@ -37,6 +37,8 @@ def latent_shape(subject: Subject) -> None:
     for case in (Case(), Case(size=WIDE, image_size=WIDE)):
         try:
             params = policy.params(case.sampling(recipe))
+            if params.init_noise_latent_shape is None and case.size != WIDE:
+                raise Violation("`latent_shape` raises NotImplementedError, and so the trainer ignores it", where=where)
             declared, params.init_noise_latent_shape = tuple(params.init_noise_latent_shape), None
             if case.size == WIDE and len(declared) > 2 and declared[-2] > declared[-1]:
                 raise Violation("`latent_shape` swaps the height and the width", f"{declared} for {case}", where)

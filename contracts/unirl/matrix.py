@@ -28,7 +28,7 @@ TAGS: dict[str, Callable[[RecipeFile], bool]] = {
     "LoRA-only": lambda each: bool(each.get("backend.lora_cfg") or each.get("backend.ema_lora_cfg")),
     "checkpoint-path-required": lambda each: each.hub_default is None,
     "multi-node": lambda each: (each.get("num_devices") or 1) > (each.get("devices_per_node") or DEVICES_PER_NODE),
-    "scorer-dependent": lambda each: any(SCORERS.match(target) for target, _ in each.targets.values()),
+    "scorer-dependent": lambda each: any(SCORERS.match(entry.target) for entry in each.entries.values()),
 }
 
 
@@ -84,7 +84,7 @@ def _problems(readme: Path, row: Row, recipes: list[RecipeFile]) -> Iterator[str
         yield "it lists no recipe"
     if not listed:
         return
-    targets = " ".join(target for each in recipes for target, _ in each.targets.values())
+    targets = " ".join(entry.target for each in recipes for entry in each.entries.values())
     for name in re.findall(r"`(train_\w+)`", row.get("Entrypoints", "")):
         if not find_spec(f"unirl.{name}") or ENTRYPOINT_TARGETS.get(name.rpartition("_")[2], "") not in targets:
             yield f"no recipe is for the entrypoint {name}"

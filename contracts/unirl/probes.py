@@ -81,7 +81,7 @@ class DiffusionProbe(Probe):
         """The smallest geometry that the package does not refuse."""
         for case in (TWO_ROWS.but(size=(32, 64), image_size=WIDE), TWO_ROWS.but(size=WIDE, image_size=WIDE)):
             try:
-                self.subject.trial(case).rollout  # noqa: B018
+                self.subject.trial(case).roll_out()
             except Exception as error:
                 if not is_refusal(error, self.subject):
                     raise
@@ -90,8 +90,8 @@ class DiffusionProbe(Probe):
         return TWO_ROWS.but(size=SQUARE)
 
     def request(self, group_size: int = 1, **params: Any) -> Any:
-        changed = dataclasses.replace(self.policy.params(self._configured()), **params)
-        return self.policy.request(self.case.rows(self.policy.model.recipe), changed, group_size)
+        changed = dataclasses.replace(self.policy.params(self._configured()), samples_per_prompt=group_size, **params)
+        return self.policy.request(self.case.rows(self.policy.model.recipe), changed)
 
     def _configured(self) -> Sampling:
         from adapterkit.hosts.unirl.policy import configure
@@ -101,8 +101,10 @@ class DiffusionProbe(Probe):
         return sampling
 
     def replay_steps(self, part: Any, step_indices: list[int] | None = None) -> Any:
+        from adapterkit.hosts.unirl.policy import algorithm_params
+
         self._configured()
-        conditions, params = self.runtime.conditions(part), part.sampling_params
+        conditions, params = self.runtime.conditions(part), algorithm_params(part.sampling_params)
         return self.runtime.stage.replay(conditions, segment=part.segment, params=params, step_indices=step_indices)
 
     def replay(self, part: Any) -> torch.Tensor:

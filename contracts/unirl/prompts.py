@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from unittest.mock import patch
 
 from adapterkit.calls import evaluations
@@ -44,9 +45,10 @@ def prompt_template(trial: Trial) -> None:
     The template is cut off by a fixed count of tokens, so a shorter one loses the start of the user's prompt. Other
     wording and another count show in `prompt-embeddings`.
     """
-    trial.references  # noqa: B018 (the first use of the stock pipeline also rolls the package out)
+    follow = partial(trial.subject.stock.follow, trial, 0)
+    follow()  # The first run also rolls the package out, whose strings would pass for the stock pipeline's.
     ours = _strings_for(trial, trial.rows[0].prompt)
-    stock = _strings_encoded(lambda: trial.subject.stock.follow(trial, 0))
+    stock = _strings_encoded(follow)
     by_wording = {"".join(text.split()): text for text in stock - ours if text.strip()}
     for text in sorted(ours - stock):
         if expected := by_wording.get("".join(text.split())):

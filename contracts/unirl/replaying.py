@@ -71,9 +71,11 @@ def predict_noise(subject: Subject) -> None:
 
     DiffusionNFT trains through it alone, and has no ratio that would show a difference.
     """
+    from adapterkit.hosts.unirl.policy import algorithm_params
+
     probe = diffusion_probe(subject)
     part, stage = probe.part(sde_indices=[1]), probe.runtime.stage
-    segment, params = part.segment, part.sampling_params
+    segment, params = part.segment, algorithm_params(part.sampling_params)
     sample, (sigma, sigma_next) = segment.latents_at(1), segment.sigmas[1:3]
     expected = probe.replay_steps(part).prev_sample_means[:, 0]
     for given in (sigma, sigma.expand(len(sample))):

@@ -1,4 +1,4 @@
-"""The engine owns the schedule, and the trainer owns the starting noise."""
+"""The engine owns the schedule."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from adapterkit.contracts import rollout
 from adapterkit.contracts.cases import WIDE, Case
 from adapterkit.contracts.definition import NotApplicable, Violation, contract
 from adapterkit.contracts.properties import for_cases, require_same
-from adapterkit.contracts.trajectory import SIGMA_TOLERANCE
-from adapterkit.contracts.trial import Trial
+from adapterkit.contracts.trial import SIGMA_TOLERANCE, Trial
 from adapterkit.contracts.unirl import UNIRL
 from adapterkit.contracts.unirl.probes import diffusion_probe, require_error
 

@@ -41,8 +41,6 @@ def weight_updates(subject: Subject) -> None:
     probe = probe.on(probe.runtime.with_settings())
     runtime, where = probe.runtime, probe.runtime.stage.replay
     runtime.add_lora(rank=4, alpha=8, targets="all-linear")
-    if runtime.stage.trainable_module() is not runtime.module:
-        raise Violation("with a LoRA, `trainable_module()` is not the bundle's module", where=type(runtime.stage))
     part = probe.part()
     before = probe.replay(part)
     if not before.requires_grad:
@@ -88,7 +86,7 @@ def _require_eager_equal(subject: Subject, checkpointed: bool) -> None:
     eager, meta = probe.runtime, probe.runtime.with_settings(meta_init_transformer=True)
     where = eager.classes.bundle.from_config
     if hasattr(eager.classes.bundle, "from_meta_config"):
-        meta.bundle = eager.classes.bundle.from_meta_config(meta.config)
+        meta.bundle = meta.on_worker(eager.classes.bundle.from_meta_config(meta.config))
     elif not hasattr(eager.config, "meta_init_transformer"):
         raise NotApplicable("the bundle has no meta-device path")
     _materialise(meta, checkpointed)

@@ -41,7 +41,8 @@ def conversation_request(turns: Turns, group_size: int, **params: Any) -> Any:
     parts = [Part.input(ids, primitives={"text": Texts(texts=list(texts))}, role=role)]
     for role, texts in later:
         parts.append(parts[-1].input_child({"text": Texts(texts=list(texts))}, role=role))
-    return Sample.request(*parts).fork(group_size, sampling_params=ARSamplingParams(**params))
+    sampling = ARSamplingParams(samples_per_prompt=group_size, **params)
+    return Sample.request(*parts).fork(group_size, sampling_params=sampling)
 
 
 def _choose_checkpoint(setup: Setup, classes: Classes) -> tuple[Path, str]:

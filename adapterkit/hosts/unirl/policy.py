@@ -1,8 +1,10 @@
 """A UniRL diffusion package as a `Policy`: rollouts in the trainside engine, replay through the same stage."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ from adapterkit.reference_models.twins.classes import import_class
 from adapterkit.reference_models.twins.configs import read_config
 from adapterkit.reference_models.twins.stock import call_parameters
 
-__all__ = ["UniRLPolicy", "configure", "import_package", "open_policy"]
+__all__ = ["UniRLPolicy", "algorithm_params", "configure", "import_package", "open_policy"]
 
 STRATEGIES = {"sde": FlowSDEStrategy, "cps": CPSSDEStrategy, "dance_sde": DanceSDEStrategy}
 TRAIN_TIMESTEPS = 1000
@@ -46,6 +48,8 @@ class UniRLPolicy:
         self.model = choose_model(setup, find_family(classes))
         if self.model.recipe.num_frames > 1:
             raise CannotRun("it makes videos, and only UniRL's image packages can be run")
+        if self.model.recipe.max_images and find_spec("torchvision") is None:
+            raise CannotRun("UniRL needs torchvision for condition images. Run: pip install 'adapterkit[unirl]'")
         stock = import_class(*self.model.pipeline.split(":"))
         self._has_true_cfg = "true_cfg_scale" in call_parameters(stock)
         if self.model.tiny:
@@ -83,11 +87,12 @@ class UniRLPolicy:
             sde_indices=list(_window(sampling)),
         )
         if latent_shape := getattr(self.runtime.classes.pipeline, "latent_shape", None):
-            shape = latent_shape(model_config=self.runtime.bundle_block, sampling_spec=params)
-            params.init_noise_latent_shape = [int(size) for size in shape]
+            with suppress(NotImplementedError):  # The trainer takes this for "leave the noise to the stage".
+                shape = latent_shape(model_config=self.runtime.bundle_block, sampling_spec=params)
+                params.init_noise_latent_shape = [int(size) for size in shape]
         return params
 
-    def request(self, rows: Sequence[Row], params: Any, group_size: int = 1) -> Any:
+    def request(self, rows: Sequence[Row], params: Any) -> Any:
         """A Sample shaped like those of UniRL's data source: the text at the root, the image in a Part below it."""
         empty = self.model.recipe.negative_prompt
         if any(row.negative_prompt not in (None, empty) for row in rows):
@@ -100,7 +105,7 @@ class UniRLPolicy:
             arrays = (np.array(row.images[0].convert("RGB")) for row in rows)
             images = Images.from_list([Image(pixels=torch.from_numpy(each).permute(2, 0, 1) / 255) for each in arrays])
             parts.append(parts[0].input_child({"image": images}))
-        return Sample.request(*parts).fork(group_size, sampling_params=params)
+        return Sample.request(*parts).fork(params.samples_per_prompt, sampling_params=params)
 
     def roll_out(self, rows: Sequence[Row], seeds: Sequence[int], sampling: Sampling) -> Rollout:
         configure(self.runtime, sampling)
@@ -132,7 +137,8 @@ class UniRLPolicy:
     def replay(self, rollout: Rollout, step: int, samples: Sequence[int] | None = None) -> Transition:
         configure(self.runtime, rollout.sampling)
         part = rollout.payload if samples is None else rollout.payload.select(list(samples))
-        stage, params, index = self.runtime.stage, self.params(rollout.sampling), _window(rollout.sampling)[step]
+        stage, index = self.runtime.stage, _window(rollout.sampling)[step]
+        params = algorithm_params(self.params(rollout.sampling))
         result = stage.replay(self.runtime.conditions(part), segment=part.segment, params=params, step_indices=[index])
         if result.prev_sample_means is None:
             raise TransportError("replay returned no `prev_sample_means`, which the KL penalty needs")
@@ -164,6 +170,11 @@ def configure(runtime: Runtime, sampling: Sampling) -> None:
     for stage in vars(runtime.pipeline).values():
         if hasattr(stage, "max_sequence_length"):
             stage.max_sequence_length = sampling.max_sequence_length
+
+
+def algorithm_params(params: Any) -> Any:
+    """An algorithm has the recipe's `sampling`, without what the trainer and the engine add to each request."""
+    return dataclasses.replace(params, sigmas=None, sde_indices=None, init_noise_latent_shape=None)
 
 
 def _window(sampling: Sampling) -> range:

@@ -18,6 +18,17 @@ from adapterkit.project.package import Package
 TARGET = "_target_"
 CHECKPOINT = "bundle.config.pretrained_model_ckpt_path"
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+HYDRA_KEYS = (TARGET, "_partial_", "_recursive_", "_convert_", "_args_")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A part of a recipe that has a `_target_`."""
+
+    target: str
+    arguments: list[str]
+    nested: bool
+    """It lies inside another entry, and is built from its own keys alone."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +66,9 @@ class RecipeFile:
         return self.checkpoint if self.checkpoint and HUB_ID.fullmatch(self.checkpoint) else None
 
     @cached_property
-    def targets(self) -> dict[str, tuple[str, list[str]]]:
-        """For the dotted key of each entry that has a `_target_`: that target, and the entry's other keys."""
-        return dict(_targets(OmegaConf.to_container(self.config), ()))
+    def entries(self) -> dict[str, Entry]:
+        """By dotted key."""
+        return dict(_entries(OmegaConf.to_container(self.config), (), nested=False))
 
 
 def find_recipes(package: Package) -> list[RecipeFile]:
@@ -72,9 +83,12 @@ def find_recipes(package: Package) -> list[RecipeFile]:
     ]
 
 
-def _targets(node: Any, key: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, list[str]]]]:
+def _entries(node: Any, key: tuple[str, ...], nested: bool) -> Iterator[tuple[str, Entry]]:
     if isinstance(node, dict) and TARGET in node:
-        yield ".".join(key), (str(node[TARGET]), [name for name in node if name != TARGET])
+        # UniRL drops Hydra's own keys from an outer entry, and passes those of a nested one on as arguments.
+        dropped = (TARGET,) if nested else HYDRA_KEYS
+        yield ".".join(key), Entry(str(node[TARGET]), [name for name in node if name not in dropped], nested)
+        nested = True
     if isinstance(node, dict | list):
         for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _targets(child, (*key, str(name)))
+            yield from _entries(child, (*key, str(name)), nested)

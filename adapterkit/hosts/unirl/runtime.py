@@ -8,14 +8,18 @@ from typing import Any
 import torch
 from diffusers.training_utils import cast_training_params
 from omegaconf import OmegaConf
+from unirl.distributed.group.remote import RankInfo
 from unirl.models.types.post_materialize import apply_deferred_ops
 from unirl.rollout.engine.trainside.engine import TrainsideRolloutEngine
 from unirl.train.backend.base import resolve_trainable_module
 from unirl.train.lora import inject_lora
 
+from adapterkit.hosts.fsdp import cast_inputs_like_fsdp
 from adapterkit.hosts.policy import Setup, TransportError, Unsupported
 from adapterkit.hosts.unirl.classes import Classes
 from adapterkit.reference_models.twins.stock import call_parameters
+
+TRAINABLE_ATTR = "transformer"
 
 
 class Runtime:
@@ -63,13 +67,28 @@ class Runtime:
 
     @cached_property
     def bundle(self) -> Any:
-        return self.classes.bundle.from_config(self.config)
+        return self.on_worker(self.classes.bundle.from_config(self.config))
 
-    @property
+    def on_worker(self, role: Any) -> Any:
+        """UniRL's worker gives each role its rank, and replaces its `device` with a string."""
+        role.setup(transport=None, device=self.setup.device, rank_info=RankInfo())
+        return role
+
+    @cached_property
     def module(self) -> torch.nn.Module:
         """What the train backend would wrap."""
-        module: torch.nn.Module = resolve_trainable_module(self.bundle, "transformer")
+        module: torch.nn.Module = resolve_trainable_module(self.bundle, self._trainable_attr)
+        if self.setup.precision == "bf16":
+            cast_inputs_like_fsdp(module, torch.bfloat16)
         return module
+
+    @property
+    def _trainable_attr(self) -> str:
+        """A recipe may name another attribute than the default, and must then name the one that the stage trains."""
+        if hasattr(self.bundle, TRAINABLE_ATTR):
+            return TRAINABLE_ATTR
+        trained = self.stage.trainable_module()
+        return next((name for name, value in vars(self.bundle).items() if value is trained), TRAINABLE_ATTR)
 
     def pipeline_takes(self, setting: str) -> bool:
         kind = self.classes.pipeline
@@ -78,11 +97,10 @@ class Runtime:
     @cached_property
     def pipeline(self) -> Any:
         """Built on the injected bundle, with the settings that its own `from_config` would pass on."""
-        offered = {**vars(self.config), **self.settings}
+        offered = {"config": self.config, **vars(self.config), **self.settings}
+        taken = {name: value for name, value in offered.items() if self.pipeline_takes(name)}
         build = getattr(self.classes.pipeline, "from_bundle", self.classes.pipeline)
-        return build(
-            bundle=self.bundle, **{name: value for name, value in offered.items() if self.pipeline_takes(name)}
-        )
+        return self.on_worker(build(bundle=self.bundle, **taken))
 
     @cached_property
     def stage_attr(self) -> str:
@@ -113,6 +131,9 @@ class Runtime:
 
     def generate(self, request: Any, seed: int, forward_batch_size: int | None = None) -> Any:
         """Stages draw from the global generators: these are seeded, and then given their state back."""
+        # The engine samples in eval mode and then restores this one, in which the train stack replays.
+        # A language model stays in eval mode: its dropout comes with the checkpoint, not with the package.
+        self.module.train(not self.classes.autoregressive)
         with torch.random.fork_rng(devices=[self.setup.device] if self.setup.device != "cpu" else []):
             torch.manual_seed(seed)
             return self.engine(forward_batch_size).generate(request)
@@ -124,7 +145,9 @@ class Runtime:
     def add_lora(self, rank: int, alpha: float, targets: Sequence[str] | str) -> None:
         if alpha != int(alpha):
             raise Unsupported(f"UniRL takes a whole number for the LoRA's alpha, not {alpha}")
-        self.pipeline  # noqa: B018  The trainer builds the pipeline first, so a copy made there misses the LoRA.
+        stage = self.stage  # The trainer builds it first, so a copy made there misses the LoRA.
         inject_lora(self.module, rank=rank, alpha=alpha, target_modules=targets)
         apply_deferred_ops(self.module)
         cast_training_params(self.module, torch.float32)  # as the backend's `master_dtype` does
+        if stage.trainable_module() is not self.module:
+            raise TransportError("with a LoRA, `trainable_module()` is not the bundle's module")
