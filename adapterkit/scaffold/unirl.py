@@ -40,11 +40,13 @@ def files(target: Target, profile: Profile, source: str | None = None) -> Files:
     return _render(target, "diffusion", modality, source, **context)
 
 
-def _layout(profile: Profile) -> list[str]:
+def _layout(profile: Profile) -> str | None:
     """Code for the sizes in which two rows must be equal, if the transformer is to take them in one batch."""
     prompt = profile.prompt
     any_length = (prompt.mask_argument or prompt.as_list) and all(each.form == "list" for each in profile.arguments)
-    return ["*image.size"] * profile.takes_images + ["len(embeds)"] * (not any_length)
+    if profile.takes_images:
+        return 'row["image"].size' if any_length else '(*row["image"].size, len(embeds))'
+    return None if any_length else "(len(embeds),)"
 
 
 def language_files(target: Target, source: str) -> Files:

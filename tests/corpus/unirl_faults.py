@@ -108,7 +108,7 @@ FAULTS = [
             "    num_inference_steps=params.num_inference_steps, height=params.height, width=params.width)",
         ),
         pipeline("schedule=params.sigmas", "schedule=own"),
-        before(pipeline, "ends = zip(", "segment.sigmas = params.sigmas"),
+        before(pipeline, "outputs = {", "segment.sigmas = params.sigmas"),
     ),
     Fault(
         "UniRL's default policy",
@@ -128,6 +128,13 @@ FAULTS = [
         "other channels", "latent-shape", "not what `generate` uses", pipeline("return (16,", "return (4,"), base="sd3"
     ),
     Fault("no latent_shape", "latent-shape", "has no", pipeline("def latent_shape", "def shape"), base="sd3"),
+    Fault(
+        "latent_shape opts out",
+        "latent-shape",
+        "NotImplementedError",
+        pipeline("return (16,", "raise NotImplementedError  # (16,"),
+        base="sd3",
+    ),
     Fault("x_T drawn by the pipeline", "initial-noise", "trainer's noise", pipeline("if noise is None:", "if True:")),
     Fault(
         "the global generator is reseeded",
@@ -150,8 +157,8 @@ FAULTS = [
         "generate-frontier",
         "another row's prompt",
         pipeline(
-            "rows = inputs[0].texts",
-            "rows = list(dict.fromkeys(inputs[0].texts))\n        rows *= len(inputs[0]) // len(rows)",
+            "for text in inputs[0].texts]",
+            "for text in dict.fromkeys(inputs[0].texts)]\n        rows *= len(inputs[0]) // len(rows)",
         ),
     ),
     Fault(
@@ -168,7 +175,7 @@ FAULTS = [
         "the negative is dropped",
         "conditions-round-trip",
         "negative",
-        conditions('"negative": self.negative', '"negative": None'),
+        conditions('{"negative": self.negative}', "{}"),
     ),
     Fault(
         "any slot is taken",
@@ -206,6 +213,13 @@ FAULTS = [
     Fault(
         "steps in stored order", "step-indices", "[3, 1]", stage("for index in steps:", "for index in sorted(steps):")
     ),
+    Fault(
+        "replay reads the request's SDE steps",
+        "step-indices",
+        "TypeError",
+        stage("recorded if step_indices is None", "list(params.sde_indices) if step_indices is None"),
+        headline="replay-means",
+    ),
     Fault("any step is scored", "step-indices", "not an SDE step", stage("not set(steps) <= set(recorded)", "False")),
     Fault(
         "predict_noise_at_step skips CFG",
@@ -215,7 +229,7 @@ FAULTS = [
         stage(
             "    def trainable_module(",
             "    def predict_noise_at_step(self, conditions, *, sample, sigma, params):\n"
-            '        return self._predict(conditions.positive, sample, {"timestep": sigma.expand(len(sample))})\n\n'
+            "        return self._predict(conditions.positive, sample, sigma.expand(len(sample)))\n\n"
             "    def trainable_module(",
         ),
     ),
@@ -325,6 +339,25 @@ FAULTS = [
         recipe("QwenImageTransformerBlock", "JointTransformerBlock"),
     ),
     Fault("a LoRA target that is not there", "recipe", "q_proj", recipe('"to_q"', '"q_proj"')),
+    Fault(
+        "a LoRA pattern that matches nothing", "recipe", "attn1", recipe("target_modules: ", "target_modules: attn1 # ")
+    ),
+    Fault("a LoRA under another prefix", "recipe", "decoder", recipe("rank: 32", "module_prefix: decoder")),
+    Fault(
+        "one block name and no list",
+        "recipe",
+        "letter by letter",
+        recipe('["QwenImageTransformerBlock"]', "QwenImageTransformerBlock"),
+    ),
+    Fault("a required key is missing", "recipe", "max_grad_norm", recipe("max_grad_norm: 1.0", "")),
+    Fault("the backend wraps another part", "recipe", "`stock`", recipe("attr: transformer", "attr: stock")),
+    Fault(
+        "the conditions are left untyped",
+        "recipe",
+        "conditions_cls",
+        recipe("  conditions_cls:\n    _target_: hydra.utils.get_class\n    path:", "  #"),
+    ),
+    Fault("the engine's default stage", "recipe", "stage_attrs", ar_recipe("stage_attrs: [ar]", ""), base=LANGUAGE),
     Fault("replay has other params", "recipe", "eta", recipe("params: ${sampling}", "params: {eta: 0.3}")),
     Fault(
         "replay at another temperature",

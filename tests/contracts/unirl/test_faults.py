@@ -2,7 +2,7 @@ import pytest
 
 from adapterkit.contracts import CONTRACTS
 from tests.corpus.edits import Edit, apply_edits
-from tests.corpus.unirl_faults import FAULTS, SOUND_DEFERRED_WRITE, VIDEO, pipeline
+from tests.corpus.unirl_faults import FAULTS, SOUND_DEFERRED_WRITE, VIDEO, bundle, pipeline, recipe, stage
 from tests.corpus.unirl_packages import IMAGE, LANGUAGE, failures, import_unirl, write_package
 
 
@@ -48,6 +48,38 @@ def test_a_bundle_may_offer_the_trainable_module_too(edited):
     method = "    def trainable_module(self):\n        return self.transformer\n\n    @classmethod"
     package = edited(IMAGE, Edit("bundle.py", "    @classmethod", method))
     assert failures(package, "--select", "pure-bundle,shared-module") == {}
+
+
+def test_what_unirls_trainer_allows_is_sound(edited):
+    package = edited(
+        IMAGE,
+        # The trainable module under another name.
+        bundle("self.transformer =", "self.dit ="),
+        stage("self.model.transformer", "self.model.dit"),
+        recipe("attr: transformer", "attr: dit"),
+        # A pipeline that takes the config, as some of UniRL's do, and reads the rank that the worker gave the bundle.
+        pipeline("        bundle: MyBundle,", "        bundle: MyBundle,\n        config,"),
+        pipeline("self.bundle = bundle", "self.bundle, self.rank = bundle, bundle.rank_info.rank"),
+        recipe("  trajectory_precision: fp32", "  config: ${bundle.config}\n  _convert_: all"),
+        # Latents in fp32, which FSDP casts.
+        stage("sample.to(self.model.device, self.model.dtype)", "sample.to(self.model.device)"),
+    )
+    assert failures(package, "--select", "shared-module,recipe,bf16") == {}
+
+
+def test_a_device_that_only_the_bundle_made_is_gone_on_a_worker(edited):
+    package = edited(
+        IMAGE,
+        bundle("self.device = device", "self.device = torch.device(device)"),
+        stage("schedule.to(device)", "schedule.to(device.type)"),
+    )
+    assert "'str' object" in failures(package, "--select", "rollout-output")["rollout-output"]["evidence"]
+
+
+def test_replay_runs_in_training_mode(edited):
+    dropout = "transformer.proj_out = torch.nn.Sequential(transformer.proj_out, torch.nn.Dropout().eval())"
+    package = edited(IMAGE, bundle("bundle = cls(", f"{dropout}\n        bundle = cls("))
+    assert list(failures(package, "--select", "replay-transition", "--examples", 1)) == ["replay-transition"]
 
 
 def test_a_chat_stage_may_join_the_turns_of_one_role(edited):
