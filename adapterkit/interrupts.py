@@ -8,11 +8,24 @@ from contextlib import contextmanager
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def unwind_on_signals() -> None:
-    """Exit with the shell's status for the signal. One that is ignored, as under nohup, stays ignored."""
+@contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """Take each for Ctrl-C, and exit with the shell's status for it. One that is ignored, as under nohup, stays so."""
+    received: list[int] = []
+
+    def stop(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
     for number in STOP_SIGNALS:
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda number, frame: sys.exit(128 + number))
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        if received:
+            # A library that is stopped while it loads may have made any other error of the interrupt.
+            sys.exit(128 + received[0])
 
 
 @contextmanager

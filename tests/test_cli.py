@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from adapterkit.interrupts import uninterrupted, unwind_on_signals
+from adapterkit.interrupts import uninterrupted, unwinding_on_signals
 from tests.forking import in_fork, run_cli
 
 BIN = Path(sys.executable).parent
@@ -33,16 +33,15 @@ def test_bash_completes_commands_options_and_values(tmp_path, typed, offered):
 
 
 def events_around_a_signal(number):
-    unwind_on_signals()
     events = []
     try:
-        with uninterrupted():
+        with unwinding_on_signals(), uninterrupted():
             # Libraries start threads, and the system may hand a signal to any of them.
             sender = threading.Thread(target=signal.raise_signal, args=[number])
             sender.start()
             sender.join()
             events.append("finished")
-    except (SystemExit, KeyboardInterrupt) as stop:
+    except SystemExit as stop:
         events.append(repr(stop))
     return events
 
@@ -54,6 +53,18 @@ def test_a_signal_waits_for_the_end_of_an_uninterrupted_block(number, stop):
         return events_around_a_signal(number)
 
     assert in_fork(as_in_a_terminal) == ["finished", stop]
+
+
+def test_an_interrupt_that_a_library_turns_into_another_error_is_still_an_interrupt():
+    def interrupted_import():
+        with pytest.raises(SystemExit) as stop, unwinding_on_signals():
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            except KeyboardInterrupt:
+                raise ImportError from None
+        return stop.value.code
+
+    assert in_fork(interrupted_import) == 143
 
 
 def test_under_nohup_a_hangup_stays_ignored():

@@ -12,7 +12,7 @@ import typer
 from adapterkit import __version__
 from adapterkit.cli import explain, new, tiny, train, verify
 from adapterkit.errors import CannotRun
-from adapterkit.interrupts import unwind_on_signals
+from adapterkit.interrupts import unwinding_on_signals
 from adapterkit.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -38,9 +38,9 @@ def options(
 def main() -> NoReturn:
     status = 2
     atexit.register(lambda: _exit_without_teardown(status))  # registered first, so that it runs last
-    unwind_on_signals()
     try:
-        app(prog_name="adapterkit")
+        with unwinding_on_signals():
+            app(prog_name="adapterkit")
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else status
     except CannotRun as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from adapterkit.errors import CannotRun
+from adapterkit.interrupts import uninterrupted
 
 Outcome = Literal["create", "update", "overwrite", "identical"]
 
@@ -43,8 +44,7 @@ def outcomes(root: Path, files: Mapping[Path, File], force: bool) -> dict[Path, 
 
 def _outcome(path: Path, file: File) -> Outcome:
     try:
-        is_link = file.is_link and path.is_symlink()
-        if (os.fsencode(os.readlink(path)) if is_link else path.read_bytes()) == file.content:
+        if _holds(path, file):
             return "identical"
     except FileNotFoundError:
         if not path.is_symlink():
@@ -52,10 +52,17 @@ def _outcome(path: Path, file: File) -> Outcome:
     return "update" if file.is_edit else "overwrite"
 
 
+def _holds(path: Path, file: File) -> bool:
+    if file.is_link and path.is_symlink():
+        return os.fsencode(os.readlink(path)) == file.content
+    with path.open("rb") as existing:
+        return existing.read(len(file.content) + 1) == file.content
+
+
 def write(root: Path, files: Mapping[Path, File]) -> None:
-    """Write every file, or after an error or Ctrl-C put everything back as it was."""
+    """Write every file, or after an error put everything back as it was. Ctrl-C waits for either."""
     try:
-        with ExitStack() as undo:
+        with uninterrupted(), ExitStack() as undo:
             _make_folder(root, undo)
             with tempfile.TemporaryDirectory(prefix=".adapterkit-", dir=root) as scratch, ExitStack() as undo_files:
                 for number, (path, file) in enumerate(files.items()):

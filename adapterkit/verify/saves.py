@@ -8,7 +8,6 @@ from pathlib import Path
 import watchfiles
 
 from adapterkit.errors import CannotRun
-from adapterkit.interrupts import uninterrupted
 from adapterkit.project.discovery import is_searched
 from adapterkit.project.package import Package
 
@@ -64,9 +63,7 @@ class Saves:
 
     def _read(self, events: Iterator[set[tuple[watchfiles.Change, str]]]) -> None:
         try:
-            with uninterrupted():  # watchfiles would turn any signal into a Ctrl-C
-                changes = next(events, ())
-            self._saved.update(filter(self._matters, (Path(name) for _, name in changes)))
+            self._saved.update(filter(self._matters, (Path(name) for _, name in next(events, ()))))
         except OSError as error:
             raise CannotRun(f"cannot watch for changes: {error}") from error
 

@@ -9,7 +9,7 @@ from adapterkit.project.package import Package
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
 from adapterkit.verify.plan import Job
-from adapterkit.verify.progress import Progress
+from adapterkit.verify.progress import Progress, Task
 from adapterkit.verify.runner import conclude
 
 PASSED, FAILED = Outcome("passed"), Outcome("failed", "it differs")
@@ -31,7 +31,7 @@ def progress(outcomes, **settings):
     each = Progress(Job("pkg", Package(Path("/pkg"), "pkg", Path("/"), **settings), tuple(outcomes)))
     for id, outcome in outcomes.items():
         if outcome:
-            each.record(id, outcome)
+            each.record(Task(id), outcome)
     return each
 
 
