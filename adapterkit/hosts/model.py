@@ -17,6 +17,7 @@ from adapterkit.records import Recipe
 from adapterkit.reference_models.twins.build import write_twin
 from adapterkit.reference_models.twins.checkpoint import open_checkpoint
 from adapterkit.reference_models.twins.classes import import_class
+from adapterkit.reference_models.twins.loadable import check_loadable
 from adapterkit.reference_models.twins.profile import Profile, load_profile, stored_profiles
 
 
@@ -53,6 +54,7 @@ def _own_checkpoint(setup: Setup, source: str) -> tuple[Path, str, bool, str]:
         checkpoint = open_checkpoint(source, weights=True)
     name = checkpoint.class_name
     if checkpoint.is_tiny or (checkpoint.has_weights and not setup.shrink):
+        check_loadable(checkpoint)
         return checkpoint.path, name, checkpoint.is_tiny, f"{name} from {source}"
     return _twin(source, name, setup.workdir), name, True, f"tiny twin of {name} from {source}"
 

@@ -18,6 +18,7 @@ _UNIRL_CORE_FILES = {"bundle.py", "pipeline.py"}
 _UNIRL_FILES = _UNIRL_CORE_FILES | {"config.py", "conditions.py", "diffusion.py", "ar.py"}
 _CHECKOUT_MARKS = {"verl-omni": "verl_omni/pipelines/__init__.py", "unirl": "unirl/models/__init__.py"}
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+_SEARCHED_CHARACTERS = 1 << 22
 _SKIPPED_FOLDERS = _INSTALL_FOLDERS | {"__pycache__", "node_modules", "build", "dist"}
 
 
@@ -105,7 +106,10 @@ def _is_unirl_package(folder: Path, files: set[str]) -> bool:
 
 
 def _source(file: Path) -> str:
-    return file.read_text(encoding="utf-8-sig", errors="replace") if file.is_file() else ""
+    if not file.is_file():
+        return ""
+    with file.open(encoding="utf-8-sig", errors="replace") as source:
+        return source.read(_SEARCHED_CHARACTERS)
 
 
 def _registers_adapter(source: str) -> bool:

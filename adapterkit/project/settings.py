@@ -11,10 +11,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from tomlkit.exceptions import TOMLKitError
 
 from adapterkit.errors import CannotRun
+from adapterkit.files import read_small
 from adapterkit.project.package import Package
 from adapterkit.records import Recipe
-
-MAX_BYTES = 1 << 20
 
 
 def _not_blank(text: str) -> str:
@@ -89,9 +88,7 @@ def locate_model(model: str, base: Path) -> str:
 
 def _read(file: Path) -> Settings | None:
     try:
-        if file.stat().st_size > MAX_BYTES:
-            raise CannotRun(f"{file} is larger than the limit of {MAX_BYTES >> 20} MiB")
-        tools = tomlkit.parse(file.read_text(encoding="utf-8-sig")).unwrap().get("tool")
+        tools = tomlkit.parse(read_small(file).decode("utf-8-sig")).unwrap().get("tool")
         if not isinstance(tools, dict) or "adapterkit" not in tools:
             return None
         return Settings.model_validate(tools["adapterkit"])

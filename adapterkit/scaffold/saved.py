@@ -9,6 +9,7 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from adapterkit.errors import CannotRun
+from adapterkit.files import read_small
 from adapterkit.reference_models.twins.checkpoint import INDEX, Checkpoint, weightless_files
 from adapterkit.reference_models.twins.profile import Profile
 from adapterkit.scaffold.plan import File, Files
@@ -69,7 +70,7 @@ def pyproject_entry(target: Target, package: str, entry: Mapping[str, str]) -> F
 def _package_table(target: Target, package: str) -> tuple[tomlkit.TOMLDocument, MutableMapping[str, Any]]:
     path = target.out / PYPROJECT
     try:
-        table = document = tomlkit.parse(path.read_bytes() if path.exists() else "")
+        table = document = tomlkit.parse(read_small(path) if path.exists() else "")
         for key in ("tool", "adapterkit", "packages", package):
             is_inline = isinstance(table, tomlkit.items.InlineTable)
             table = table.setdefault(key, tomlkit.inline_table() if is_inline else tomlkit.table(key != package))

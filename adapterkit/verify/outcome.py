@@ -14,6 +14,8 @@ from adapterkit.project.frames import Frame
 from adapterkit.project.package import Package
 from adapterkit.verify.unique_key import Key
 
+_KEPT_CHARACTERS = 10_000
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -39,6 +41,7 @@ def of_exception(error: BaseException, package: Package, full_trace: bool) -> Ou
     if isinstance(error, CannotRun):
         return Outcome("cannot run", str(error))
     outcome = _of_violation(error, package) if isinstance(error, Violation) else _of_raised(error, package)
+    outcome = replace(outcome, message=_clipped(outcome.message), evidence=_clipped(outcome.evidence))
     if full_trace:
         return replace(outcome, evidence=f"{outcome.evidence}\n{''.join(traceback.format_exception(error))}".strip())
     return outcome
@@ -49,6 +52,12 @@ def of_incident(message: str, stack: Sequence[Frame], package: Package) -> Outco
     place = frames.culprit(stack, package)
     own = tuple(frame for frame in stack if frames.is_users(frame, package))
     return Outcome("failed", message, stack=own, place=place, signature=(message, place))
+
+
+def _clipped(text: str) -> str:
+    """An error may quote a whole state dict."""
+    rest = len(text) - _KEPT_CHARACTERS
+    return text if rest <= 0 else f"{text[:_KEPT_CHARACTERS]}... and {rest:,} more characters"
 
 
 def _of_raised(error: BaseException, package: Package) -> Outcome:

@@ -11,11 +11,13 @@ from importlib import import_module
 from pathlib import Path
 
 from adapterkit.contracts import CONTRACTS, Contract
+from adapterkit.contracts.cases import Case
 from adapterkit.errors import CannotRun
 from adapterkit.project.dataset import Table
 from adapterkit.project.discovery import find_packages
 from adapterkit.project.importing import add_to_path
 from adapterkit.project.package import Package
+from adapterkit.reference_models.twins.checkpoint import INDEX, open_checkpoint
 from adapterkit.verify import unique_key  # noqa: F401 (registers its contract)
 from adapterkit.verify.options import Options
 
@@ -33,12 +35,7 @@ class Job:
 
 def plan(paths: Sequence[Path], options: Options) -> list[Job]:
     packages = find_packages(paths, options.model)
-    if options.data and not os.path.exists(options.data):
-        raise CannotRun(f"--data: {options.data} does not exist")
-    if options.data and any(package.host == "verl-omni" for package in packages):
-        Table(options.data)  # refuses what it cannot read, before the engines load
-    if options.model and os.path.isabs(model := str(packages[0].model)) and not os.path.exists(model):
-        raise CannotRun(f"--model: the checkpoint {model} does not exist")
+    _refuse_bad_input(packages, options)
     catalogues = [catalogue(package.contract_modules, package.search_path) for package in packages]
     require_ids(options.select, "--select")
     require_ids(options.ignore, "--ignore")
@@ -52,6 +49,21 @@ def plan(paths: Sequence[Path], options: Options) -> list[Job]:
     if not jobs:
         raise CannotRun("nothing to check: --select and --ignore leave no contract for these packages")
     return jobs
+
+
+def _refuse_bad_input(packages: Sequence[Package], options: Options) -> None:
+    """The workers would find the same, but only once the engines have loaded."""
+    if options.case is not None:
+        Case.parse(options.case)
+    if options.data and not os.path.exists(options.data):
+        raise CannotRun(f"--data: {options.data} does not exist")
+    if options.data and any(package.host == "verl-omni" for package in packages):
+        Table(options.data)
+    if options.model and os.path.isabs(model := str(packages[0].model)):
+        if not os.path.exists(model):
+            raise CannotRun(f"--model: the checkpoint {model} does not exist")
+        if os.path.exists(Path(model, INDEX)):
+            open_checkpoint(model, weights=False)
 
 
 def catalogue(modules: Sequence[str] = (), search_path: Sequence[Path] = ()) -> list[Contract]:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from adapterkit.errors import CannotRun
+from adapterkit.files import read_small
 from adapterkit.records import Recipe
 
 STORED = Path(__file__).with_name("profiles")
@@ -201,7 +202,7 @@ class Profile(Record):
 
 def load_profile(path: Path) -> Profile:
     try:
-        return Profile.model_validate_json(path.read_bytes())
+        return Profile.model_validate_json(read_small(path).decode("utf-8-sig", "replace"))
     except OSError as error:
         raise CannotRun(f"cannot read the profile {path}: {error.strerror}") from error
     except ValidationError as error:

@@ -106,6 +106,23 @@ def test_a_bad_profile_is_refused_by_its_field(tmp_path, change, cause):
     refused(run_cli("new", "My", "--profile", "profile.json", cwd=tmp_path), cause)
 
 
+def test_a_profile_may_start_with_a_byte_order_mark(tmp_path):
+    (tmp_path / "profile.json").write_text(stored_profile("FluxPipeline").to_json(), encoding="utf-8-sig")
+    succeeded(run_cli("new", "My", "--profile", "profile.json", cwd=tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("profile.json", "1 MiB"), ("pyproject.toml", "1 MiB"), ("tests/checkpoints/my_profile.json", "already exists")],
+)
+def test_a_huge_file_is_refused_unread(tmp_path, name, cause):
+    (tmp_path / "profile.json").write_text(stored_profile("FluxPipeline").to_json())
+    (tmp_path / "tests/checkpoints").mkdir(parents=True)
+    with open(tmp_path / name, "wb") as sparse:
+        sparse.truncate(1 << 40)
+    refused(run_cli("new", "My", "--profile", "profile.json", cwd=tmp_path), cause)
+
+
 def test_a_dry_run_prints_the_plan_of_a_real_one(tmp_path):
     dry = succeeded(run_cli("new", "MyEditPipeline", "--out", "new/folder", "--dry-run", cwd=tmp_path))
     assert not list(tmp_path.iterdir())

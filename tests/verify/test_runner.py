@@ -163,6 +163,7 @@ def test_one_package_uses_two_workers_and_shared_trials_stay_in_one(project):
         (["--model", "./gone"], "gone does not exist"),
         (["--data", "gone.parquet"], "gone.parquet does not exist"),
         (["--data", "checks.py"], "parquet"),
+        (["--case", '{"steps": 0}'], "--case takes sizes"),
         (["--device", "tpu"], "cpu or cuda"),
         (["--timeout", "0"], "--timeout must be above 0"),
         (["--output", "empty"], "cannot write a file at empty"),
@@ -225,3 +226,9 @@ def test_output_goes_to_the_file_and_text_to_the_log(project):
     assert {suite.get("name"): suite.get("failures") for suite in suites} == {"one/pkg": "0", "two/pkg": "1"}
     assert (finished.code, finished.stdout) == (1, "")
     assert "FAILED steps: ValueError: no" in finished.stderr
+
+
+def test_a_huge_message_is_cut_short(project):
+    project.package(source="def step():\n    raise ValueError('x' * 1_000_000)\n")
+    project.contract("steps")
+    assert project.results(code=1)["steps"]["message"] == f"ValueError: {'x' * 9988}... and 990,012 more characters"

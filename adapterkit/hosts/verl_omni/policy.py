@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from diffusers.training_utils import cast_training_params
 from peft import LoraConfig, get_peft_model_state_dict, inject_adapter_in_model
-from torch.utils._pytree import tree_map_only
 from verl_omni.pipelines import utils as dispatcher
 from verl_omni.pipelines.model_base import DiffusionI2IModelBase
 from verl_omni.workers.config import DiffusionModelConfig
 
+from adapterkit.hosts.fsdp import cast_inputs_like_fsdp
 from adapterkit.hosts.model import choose_model, load_transformer, scratch_copy
 from adapterkit.hosts.policy import Rollout, Setup, Transition, TransportError
 from adapterkit.hosts.verl_omni import batch, embedded, server
@@ -83,11 +83,8 @@ class VerlOmniPolicy:
         if module is None:
             module = load_transformer(self.path, self.dtype)
         if self.dtype != torch.float32:
-            module.register_forward_pre_hook(self._cast_inputs_like_fsdp, with_kwargs=True)
+            cast_inputs_like_fsdp(module, self.dtype)
         return module.to(self.setup.device if self.setup.place_module else "cpu", self.dtype).eval()
-
-    def _cast_inputs_like_fsdp(self, _: torch.nn.Module, *inputs: Any) -> Any:
-        return tree_map_only(torch.Tensor, lambda x: x.to(self.dtype) if x.is_floating_point() else x, inputs)
 
     def _model_config(self, sampling: Sampling, **settings: Any) -> Any:
         return DiffusionModelConfig(
