@@ -9,7 +9,7 @@ import pytest
 from adapterkit.reference_models.twins.profile import stored_profiles
 from adapterkit.scaffold import plan, unirl
 from adapterkit.scaffold.target import Target
-from tests.corpus.unirl_packages import EDIT, LANGUAGE, failures, import_unirl, language_checkpoint, write_package
+from tests.corpus.unirl_packages import LANGUAGE, failures, import_unirl, language_checkpoint, write_package
 from tests.forking import run_cli
 from tests.scaffold.test_own_pipelines import configs  # noqa: F401 (a fixture)
 
@@ -123,8 +123,9 @@ def test_in_a_checkout_the_row_joins_the_matrix_once(tmp_path):
     assert "_target_: unirl.models.my_edit.pipeline.MyEditPipeline" in recipe.read_text()
 
 
-def test_without_torchvision_an_edit_package_is_not_blamed(tmp_path, monkeypatch):
-    write_package(tmp_path, EDIT)
+@pytest.mark.parametrize("family", ["FluxKontextPipeline", "Flux2Pipeline"], ids=["an image", "a processor"])
+def test_without_torchvision_the_package_is_not_blamed(family, tmp_path, monkeypatch):
+    write_package(tmp_path, family)
     monkeypatch.setitem(sys.modules, "torchvision", None)
     finished = run_cli("verify", "--select", "loads", cwd=tmp_path)
     assert (finished.code, "needs torchvision" in finished.stdout + finished.stderr) == (2, True)

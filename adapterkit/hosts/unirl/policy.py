@@ -16,12 +16,13 @@ from unirl.types.sampling import DiffusionSamplingParams
 
 from adapterkit.errors import CannotRun
 from adapterkit.hosts.model import choose_model
-from adapterkit.hosts.policy import NotDiffusion, Rollout, Setup, Transition, TransportError, Unsupported
+from adapterkit.hosts.policy import Model, NotDiffusion, Rollout, Setup, Transition, TransportError, Unsupported
 from adapterkit.hosts.unirl.classes import import_package
 from adapterkit.hosts.unirl.family import find_family
 from adapterkit.hosts.unirl.runtime import Runtime
 from adapterkit.records import Row, Sampling
 from adapterkit.reference_models.twins.areas import shrink_pixel_areas
+from adapterkit.reference_models.twins.checkpoint import read_checkpoint
 from adapterkit.reference_models.twins.classes import import_class
 from adapterkit.reference_models.twins.configs import read_config
 from adapterkit.reference_models.twins.stock import call_parameters
@@ -48,8 +49,8 @@ class UniRLPolicy:
         self.model = choose_model(setup, find_family(classes))
         if self.model.recipe.num_frames > 1:
             raise CannotRun("it makes videos, and only UniRL's image packages can be run")
-        if self.model.recipe.max_images and find_spec("torchvision") is None:
-            raise CannotRun("UniRL needs torchvision for condition images. Run: pip install 'adapterkit[unirl]'")
+        if find_spec("torchvision") is None and _needs_torchvision(self.model):
+            raise CannotRun("this model needs torchvision, which UniRL does not install. Run: pip install torchvision")
         stock = import_class(*self.model.pipeline.split(":"))
         self._has_true_cfg = "true_cfg_scale" in call_parameters(stock)
         if self.model.tiny:
@@ -175,6 +176,12 @@ def configure(runtime: Runtime, sampling: Sampling) -> None:
 def algorithm_params(params: Any) -> Any:
     """An algorithm has the recipe's `sampling`, without what the trainer and the engine add to each request."""
     return dataclasses.replace(params, sigmas=None, sde_indices=None, init_noise_latent_shape=None)
+
+
+def _needs_torchvision(model: Model) -> bool:
+    """UniRL converts condition images with it, and transformers' processors do not load without it."""
+    parts = read_checkpoint(str(model.path)).components.values()
+    return model.recipe.max_images > 0 or any(part.class_name.endswith("Processor") for part in parts)
 
 
 def _window(sampling: Sampling) -> range:
