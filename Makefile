@@ -12,7 +12,7 @@ demo: install
 install: $(VENV)/installed
 
 # UniRL needs Python 3.12 or 3.13, so take one of those if the machine has it.
-$(VENV)/installed: pyproject.toml
+$(VENV)/installed: pyproject.toml constraints.txt adapterkit/__init__.py
 	$(PYTHON) -m venv build/uv && build/uv/bin/python -m pip install --quiet uv
 	test -d $(VENV) || $(UV) venv --python "$$(.ci/find-python $(PYTHON))" $(VENV)
 	$(UV) pip install --python $(VENV) --compile-bytecode --constraints constraints.txt --editable '.[vllm,unirl,dev]'

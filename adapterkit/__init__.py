@@ -1,3 +1,3 @@
 """Write, verify and train diffusion-model adapters for RL frameworks."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
