@@ -35,6 +35,8 @@ class Case:
     image_size: Size = SQUARE
     images: int = 1
     """Condition images for each sample. A model that takes none ignores this."""
+    mixed_images: bool = False
+    """Whether a sample's later images are wide, whatever its first is."""
     prompt_words: tuple[int, ...] = (3,)
     """One prompt, of that many words, for each sample."""
     negative_words: int | None = 0
@@ -48,6 +50,8 @@ class Case:
     noise_level: float = 0.7
     logprobs: bool = True
     long_prompt: bool = False
+    longest_prompt: bool = False
+    """Like `long_prompt`, but of the length that the host pads embeddings to, which leaves room for image tokens."""
     shorter_text: int = 0
     """How far `max_sequence_length` lies below the recipe's."""
     seed: int = 0
@@ -79,16 +83,22 @@ class Case:
                 return random.Random(f"{self.seed} {index} {part}")
 
             pixels = draw("other image" if self.vary == "image" else "image")
-            images = tuple(_image(pixels, self.image_size) for _ in range(self.images if recipe.max_images else 0))
+            sizes = [self.image_size, *[WIDE if self.mixed_images else self.image_size] * (self.images - 1)]
+            images = tuple(_image(pixels, size) for size in sizes) if recipe.max_images else ()
             negative = None if self.negative_words is None else recipe.negative_prompt
             if self.negative_words:
                 negative = _text(draw("negative"), self.negative_words + index, self.vary == "negative")
             prompt = _text(draw("prompt"), words, self.vary == "prompt")
             # A spaced digit is one or two tokens in any vocabulary, so this comes near the limit and stays under it.
-            digits = draw("digits").choices("123456789", k=int(0.4 * recipe.max_sequence_length) * self.long_prompt)
+            digits = draw("digits").choices("123456789", k=int(0.4 * self._prompt_limit(recipe)))
             return Row(" ".join([prompt, *digits]), negative, images)
 
         return [row(index, words) for index, words in enumerate(self.prompt_words)]
+
+    def _prompt_limit(self, recipe: Recipe) -> int:
+        if self.longest_prompt:
+            return recipe.max_prompt_embed_length or recipe.max_sequence_length
+        return recipe.max_sequence_length * self.long_prompt
 
     @property
     def seeds(self) -> list[int]:

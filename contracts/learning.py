@@ -6,12 +6,13 @@ from collections.abc import Iterable
 
 import torch
 
-from adapterkit.calls import compare
+from adapterkit.calls import compare, evaluations, record_calls
 from adapterkit.contracts.cases import GUIDED, SMALL
 from adapterkit.contracts.definition import Violation, contract
 from adapterkit.contracts.mismatches import replay_against_rollout
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.trial import TOLERANCE, Trial
+from adapterkit.hosts.policy import Policy
 
 GUIDED_SMALL = GUIDED.but(size=SMALL.size)
 RANK, ALPHA = 4, 12
@@ -99,6 +100,18 @@ def _measured_slope(trial: Trial, slopes: dict[torch.nn.Parameter, torch.Tensor]
     return (scores[0] - scores[1]) / (2 * SCORE_CHANGE)
 
 
+def _require_lora_in_replay(trial: Trial, policy: Policy) -> None:
+    """When the sides differ under a LoRA, it may be replay that leaves it out."""
+    with torch.no_grad(), record_calls(policy.module) as calls:
+        policy.replay(trial.rollout, 0)
+    for index, (base, tuned) in enumerate(zip(trial.replays[0].evaluations, evaluations(calls), strict=False)):
+        if torch.equal(base.output, tuned.output):
+            where = trial.subject.training_code("forward_and_sample_previous_step")
+            raise Violation(
+                "replay runs without the LoRA", f"its evaluation {index + 1} gives the base model's output", where
+            )
+
+
 @contract(
     "lora-sync",
     remedy="Give the rollout adapter a `map_lora_update_to_engine(tensors, peft_config)` that renames each layer to "
@@ -122,6 +135,7 @@ def lora_sync(trial: Trial) -> None:
 
     # The second update shows a rollout that keeps the first.
     if evidence := problem(0, targets) or problem(1, targets):
+        _require_lora_in_replay(trial, policy)
         lost = [target for target in targets if problem(2, [target])]
         raise Violation(
             f"the LoRA on {', '.join(lost or targets)} does not reach the rollout", evidence, trial.subject.rollout_code

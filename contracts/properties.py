@@ -41,8 +41,10 @@ def require_same(difference: Difference | None, message: str, where: Callable[..
 
 
 class Property:
-    def __init__(self, check: Callable[[Trial], None], cases: tuple[Case, ...], may_refuse: bool) -> None:
-        self.check, self._cases, self._may_refuse = check, cases, may_refuse
+    def __init__(
+        self, check: Callable[[Trial], None], cases: tuple[Case, ...], may_refuse: bool, shrinks: bool
+    ) -> None:
+        self.check, self._cases, self._may_refuse, self._shrinks = check, cases, may_refuse, shrinks
         self.shares_trials = not cases
         functools.update_wrapper(self, check)
 
@@ -82,7 +84,7 @@ class Property:
 
     def _shrunk(self, subject: Subject, case: Case, violation: Violation) -> Violation:
         subject.shrunk += 1
-        if subject.only_case or subject.shrunk > FAILURES_TO_SHRINK:
+        if subject.only_case or not self._shrinks or subject.shrunk > FAILURES_TO_SHRINK:
             return violation
         for change in case.simpler():
             smallest = violation.case or case
@@ -105,6 +107,11 @@ def _as_violation(error: Exception, case: Case) -> Violation:
     return violation
 
 
-def for_cases(*cases: Case, may_refuse: bool = False) -> Callable[[Callable[[Trial], None]], Property]:
-    """Check these cases, or by default the shared ones. With `may_refuse`, a clear error passes too."""
-    return lambda check: Property(check, cases, may_refuse)
+def for_cases(
+    *cases: Case, may_refuse: bool = False, shrinks: bool = True
+) -> Callable[[Callable[[Trial], None]], Property]:
+    """Check these cases, or by default the shared ones. With `may_refuse`, a clear error passes too.
+
+    A check that takes many rollouts to fail turns `shrinks` off.
+    """
+    return lambda check: Property(check, cases, may_refuse, shrinks)

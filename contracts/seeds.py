@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import random
+from collections.abc import Iterator
 from unittest.mock import patch
 
 import numpy as np
@@ -14,10 +16,12 @@ from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation,
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.trial import Trial
 from adapterkit.contracts.wire import arguments_of
+from adapterkit.hosts.policy import Rollout
 
 ROOMY_WINDOW = SMALL.but(steps=7, window=(1, 0, 6))
 WINDOW_DRAWS = 20
 """A fair draw takes the same of two places that often once in half a million packages."""
+GPUS = 8
 RELATED = 0.3
 """A correlation that independent draws of a few hundred values do not reach."""
 
@@ -102,26 +106,37 @@ def seed_diversity(trial: Trial) -> None:
 
 @contract(
     "window-coverage",
-    remedy="Draw the window's start from the request's generator, over the whole range: both ends are allowed.",
+    remedy="Draw the window's start over the whole range: both ends are allowed.",
     after=("window-alignment",),
     hosts=VERL_OMNI,
 )
-@for_cases(SMALL.but(steps=3, window=(1, 0, 2)))
+@for_cases(SMALL.but(steps=3, window=(1, 0, 2)), shrinks=False)
 def window_coverage(trial: Trial) -> None:
-    """Over seeds and training steps, the window reaches both ends of its range.
+    """Over seeds, training steps and GPUs, the window reaches both ends of its range.
 
     A step that no window ever covers is never trained.
     """
-    policy, starts = trial.subject.verl, set()
-    for draw in range(WINDOW_DRAWS):
-        with patch.object(policy, "global_steps", draw + 1):
-            starts.add(policy.roll_out(trial.rows[:1], [draw], trial.sampling).timesteps[0, 0].item())
+    starts = set()
+    for rollout in _independent_rollouts(trial):
+        starts.add(rollout.timesteps[0, 0].item())
         if len(starts) > 1:
             return
-    evidence = f"all of {WINDOW_DRAWS} windows start at timestep {starts.pop():g}"
+    evidence = f"all of {WINDOW_DRAWS + GPUS} windows start at timestep {starts.pop():g}"
     raise Violation(
         "of two places in its range, the window always takes the same", evidence, trial.subject.rollout_code
     )
+
+
+def _independent_rollouts(trial: Trial) -> Iterator[Rollout]:
+    """VeRL-Omni's adapters draw a window for each request, for each training step, or once for each GPU."""
+    for draw in range(WINDOW_DRAWS):
+        with patch.object(trial.policy, "global_steps", draw + 1):
+            rollout = trial.policy.roll_out(trial.rows[:1], [draw], trial.sampling)
+        yield rollout
+    for rank in map(str, range(1, GPUS + 1)):
+        with patch.dict(os.environ, LOCAL_RANK=rank, RANK=rank):
+            rollout = trial.subject.open_policy().roll_out(trial.rows[:1], [0], trial.sampling)
+        yield rollout
 
 
 @contract(

@@ -14,7 +14,7 @@ from adapterkit.contracts.mismatches import forbid, rollout_against_stock
 from adapterkit.contracts.properties import for_cases
 from adapterkit.contracts.trial import TOLERANCE, Trial
 
-ALL_AGREE = ("replay-transition", "decoded-output")
+ALL_AGREE = ("replay-transition", "decoded-output", "request-isolation")
 REFUSE = "Or raise a ValueError that says what is not supported."
 
 
@@ -44,9 +44,9 @@ def sizes(trial: Trial) -> None:
 
 
 @contract("condition-count", remedy=f"Encode and describe every image. {REFUSE}", after=ALL_AGREE)
-@for_cases(Case(images=2), GUIDED.but(images=3), may_refuse=True)
+@for_cases(Case(images=2), GUIDED.but(images=3), Case(images=2, mixed_images=True), may_refuse=True)
 def condition_count(trial: Trial) -> None:
-    """Two and three condition images work or are refused clearly.
+    """Two and three condition images, of one shape or several, work or are refused clearly.
 
     An adapter written for one image tends to drop the others, or their positions, in silence.
     """
@@ -95,12 +95,15 @@ def knobs(trial: Trial) -> None:
 @contract(
     "long-prompt", remedy=f"Truncate only where the stock pipeline does, and as it does. {REFUSE}", after=ALL_AGREE
 )
-@for_cases(SMALL.but(long_prompt=True), may_refuse=True)
+@for_cases(SMALL.but(long_prompt=True), SMALL.but(longest_prompt=True), may_refuse=True)
 def long_prompt(trial: Trial) -> None:
     """A prompt of most of `max_sequence_length` reaches both sides as in the stock pipeline.
 
-    Short test prompts never meet a fixed cut, or an encoder's own limit.
+    Short test prompts never meet a fixed cut, or an encoder's own limit. Where image tokens lengthen the embeddings,
+    a prompt of most of `max_prompt_embed_length` is tried too.
     """
+    if trial.case.longest_prompt and not trial.policy.model.recipe.image_label:
+        raise NotApplicable("no image tokens lengthen the embeddings")
     rollout.rollout_parity.check(trial)
     replay.replay_parity.check(trial)
 

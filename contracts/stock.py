@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +71,15 @@ class Stock:
         except Exception:
             return None
         return None if compare("sigmas", engine.own_sigmas, trial.sigmas, SIGMA_TOLERANCE) else difference
+
+    def samplers(self) -> Iterator[tuple[Any, Callable[[Row, Sampling], torch.Tensor]]]:
+        """diffusers' pipeline and what runs it, then stock vLLM-Omni's, if that runs without the adapter."""
+        yield self.pipeline, self._run_diffusers
+        try:
+            self._follow(self.subject.trial(PROBE), 0, *self._engine)
+        except Exception:
+            return
+        yield self._engine
 
     @cached_property
     def _engine(self) -> tuple[Any, Callable[[Row, Sampling], torch.Tensor]]:

@@ -394,6 +394,42 @@ FAULTS = [
         ),
     ),
     Fault("fixed cut", "long-prompt", "encoder_hidden_states", rollout("start_idx :]", "start_idx : 300]")),
+    Fault("cut at max_sequence_length", "long-prompt", "512", rollout("start_idx :]", "start_idx :][:, :512]")),
+    Fault(
+        "every image has the first one's grid",
+        "condition-count",
+        "RuntimeError",
+        rollout('*prepared["vae_image_sizes"]]]', '*[prepared["vae_image_sizes"][0]] * len(images)]]'),
+    ),
+    Fault(
+        "training clamps the shift",
+        "real-size-schedule",
+        "not the rollout's",
+        training("            tokens, config.base", "            min(tokens, 4096), config.base"),
+    ),
+    Fault(
+        "both sides clamp the shift",
+        "real-size-schedule",
+        "not the stock pipeline's",
+        training("            tokens, config.base", "            min(tokens, 4096), config.base"),
+        rollout("None, latents.shape[1])", "None, min(latents.shape[1], 4096))"),
+    ),
+    Fault(
+        "a history of all requests",
+        "memory-growth",
+        "behind",
+        before(rollout, DRAW, "vars(self).setdefault('history', []).append(run)"),
+    ),
+    Fault(
+        "negative branch replayed without the LoRA",
+        "lora-sync",
+        "replay runs without",
+        training(
+            "unguided = cls.forward(module, model_config, negative)",
+            "tuned = hasattr(module, 'peft_config'); tuned and module.disable_adapters(); "
+            "unguided = cls.forward(module, model_config, negative); tuned and module.enable_adapters()",
+        ),
+    ),
     Fault(
         "last place never drawn",
         "window-coverage",

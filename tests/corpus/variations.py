@@ -1,7 +1,7 @@
 """Sound packages that look unusual. None of them may raise an alarm."""
 
 from tests.corpus.edits import INIT, Edit, both, rollout, training
-from tests.corpus.faults import FIELDS, INJECTED, before, hook, in_generated, on_replay_inputs
+from tests.corpus.faults import DRAW, FIELDS, INJECTED, before, hook, in_generated, on_replay_inputs
 
 GENERATED = "QwenImageEditPlusPipeline"
 
@@ -128,6 +128,20 @@ VARIATIONS = {
     ),
     "logs the decoded prompt": (
         [before(rollout, "ids = torch.tensor([ids]", "print(self.tokenizer.decode(ids))")],
+        None,
+    ),
+    "a window for each GPU": (
+        [
+            rollout("import copy\n", "import copy\nimport os\n"),
+            rollout(
+                "draw_window(settings, steps, params.generator)",
+                "draw_window(settings, steps, torch.Generator().manual_seed(int(os.environ['LOCAL_RANK'])))",
+            ),
+        ],
+        None,
+    ),
+    "a history of the last requests": (
+        [before(rollout, DRAW, "self.history = [*getattr(self, 'history', [])[-15:], run]")],
         None,
     ),
     "cross-attention": (CROSS_ATTENTION, None),

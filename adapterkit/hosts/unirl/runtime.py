@@ -132,8 +132,7 @@ class Runtime:
     def generate(self, request: Any, seed: int, forward_batch_size: int | None = None) -> Any:
         """Stages draw from the global generators: these are seeded, and then given their state back."""
         # The engine samples in eval mode and then restores this one, in which the train stack replays.
-        # A language model stays in eval mode: its dropout comes with the checkpoint, not with the package.
-        self.module.train(not self.classes.autoregressive)
+        self.module.train()
         with torch.random.fork_rng(devices=[self.setup.device] if self.setup.device != "cpu" else []):
             torch.manual_seed(seed)
             return self.engine(forward_batch_size).generate(request)

@@ -1,6 +1,7 @@
 """What vLLM-Omni's engine and worker do with a request, without their processes and queues."""
 
 import inspect
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -150,6 +151,7 @@ def _start_process_groups(device: torch.device) -> None:
     joined = torch.distributed.is_initialized()
     size, rank = (torch.distributed.get_world_size(), torch.distributed.get_rank()) if joined else (1, 0)
     if not joined:
+        os.environ.update(LOCAL_RANK="0", RANK="0")  # as the engine's worker does, and some adapters read them
         store = torch.distributed.HashStore()  # type: ignore[attr-defined]
         torch.distributed.init_process_group("gloo", store=store, world_size=1, rank=0)
     parallel_state.init_distributed_environment(size, rank, local_rank=device.index or 0, backend="gloo")

@@ -1,8 +1,10 @@
+import json
+
 import pytest
 
 from adapterkit.contracts import CONTRACTS
 from tests.corpus.edits import Edit, apply_edits
-from tests.corpus.unirl_faults import FAULTS, SOUND_DEFERRED_WRITE, VIDEO, bundle, pipeline, recipe, stage
+from tests.corpus.unirl_faults import FAULTS, SOUND_DEFERRED_WRITE, VIDEO, ar, bundle, pipeline, recipe, stage
 from tests.corpus.unirl_packages import IMAGE, LANGUAGE, failures, import_unirl, write_package
 
 
@@ -80,6 +82,13 @@ def test_replay_runs_in_training_mode(edited):
     dropout = "transformer.proj_out = torch.nn.Sequential(transformer.proj_out, torch.nn.Dropout().eval())"
     package = edited(IMAGE, bundle("bundle = cls(", f"{dropout}\n        bundle = cls("))
     assert list(failures(package, "--select", "replay-transition", "--examples", 1)) == ["replay-transition"]
+
+
+def test_a_language_stage_must_turn_its_checkpoints_dropout_off(edited, tmp_path):
+    package = edited(LANGUAGE, ar("self.model.transformer.eval()", ""))
+    config = tmp_path / "checkpoint/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attention_dropout": 0.5}))
+    assert list(failures(package, "--model", config.parent, "--select", "ar-replay-parity")) == ["ar-replay-parity"]
 
 
 def test_a_chat_stage_may_join_the_turns_of_one_role(edited):
