@@ -50,8 +50,8 @@ class Case:
     noise_level: float = 0.7
     logprobs: bool = True
     long_prompt: bool = False
-    longest_prompt: bool = False
-    """Like `long_prompt`, but of the length that the host pads embeddings to, which leaves room for image tokens."""
+    doubled_text: bool = False
+    """Whether `max_sequence_length` is twice the recipe's."""
     shorter_text: int = 0
     """How far `max_sequence_length` lies below the recipe's."""
     seed: int = 0
@@ -69,7 +69,7 @@ class Case:
             num_inference_steps=self.steps,
             true_cfg_scale=self.true_cfg_scale,
             guidance_scale=self.guidance_scale,
-            max_sequence_length=recipe.max_sequence_length - self.shorter_text,
+            max_sequence_length=self.text_limit(recipe),
             noise_level=self.noise_level,
             sde_type=self.sde_type,
             sde_window_size=size,
@@ -90,15 +90,13 @@ class Case:
                 negative = _text(draw("negative"), self.negative_words + index, self.vary == "negative")
             prompt = _text(draw("prompt"), words, self.vary == "prompt")
             # A spaced digit is one or two tokens in any vocabulary, so this comes near the limit and stays under it.
-            digits = draw("digits").choices("123456789", k=int(0.4 * self._prompt_limit(recipe)))
+            digits = draw("digits").choices("123456789", k=int(0.4 * self.text_limit(recipe)) * self.long_prompt)
             return Row(" ".join([prompt, *digits]), negative, images)
 
         return [row(index, words) for index, words in enumerate(self.prompt_words)]
 
-    def _prompt_limit(self, recipe: Recipe) -> int:
-        if self.longest_prompt:
-            return recipe.max_prompt_embed_length or recipe.max_sequence_length
-        return recipe.max_sequence_length * self.long_prompt
+    def text_limit(self, recipe: Recipe) -> int:
+        return recipe.max_sequence_length * (2 if self.doubled_text else 1) - self.shorter_text
 
     @property
     def seeds(self) -> list[int]:

@@ -96,7 +96,7 @@ def _require_one_schedule(trial: Trial, rollouts: torch.Tensor, name: str) -> No
     departures = []
     for pipeline, run in subject.stock.samplers():
         stock = _opening(pipeline.transformer, partial(run, trial.rows[0], trial.sampling))
-        departures.append(stock and compare(name, stock.sigmas, trial.sigmas, SIGMA_TOLERANCE))
+        departures.append(compare(name, stock.sigmas, trial.sigmas, SIGMA_TOLERANCE) if stock else None)
         if not departures[-1]:
             return
     require_same(departures[0], "at a real size, the sigmas are not the stock pipeline's", where)

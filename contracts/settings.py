@@ -95,15 +95,16 @@ def knobs(trial: Trial) -> None:
 @contract(
     "long-prompt", remedy=f"Truncate only where the stock pipeline does, and as it does. {REFUSE}", after=ALL_AGREE
 )
-@for_cases(SMALL.but(long_prompt=True), SMALL.but(longest_prompt=True), may_refuse=True)
+@for_cases(SMALL.but(long_prompt=True), SMALL.but(long_prompt=True, doubled_text=True), may_refuse=True)
 def long_prompt(trial: Trial) -> None:
     """A prompt of most of `max_sequence_length` reaches both sides as in the stock pipeline.
 
-    Short test prompts never meet a fixed cut, or an encoder's own limit. Where image tokens lengthen the embeddings,
-    a prompt of most of `max_prompt_embed_length` is tried too.
+    Short test prompts never meet a fixed cut, or an encoder's own limit. Where the recipe leaves room for image tokens
+    in the embeddings, twice its `max_sequence_length` is tried too.
     """
-    if trial.case.longest_prompt and not trial.policy.model.recipe.image_label:
-        raise NotApplicable("no image tokens lengthen the embeddings")
+    room = trial.policy.model.recipe.max_prompt_embed_length or 0
+    if trial.case.doubled_text and trial.sampling.max_sequence_length > room:
+        raise NotApplicable("the recipe leaves no room for such a prompt")
     rollout.rollout_parity.check(trial)
     replay.replay_parity.check(trial)
 

@@ -19,7 +19,7 @@ from tests.forking import in_fork, run_cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-STAND_INS = {"/models/flux": "flux", "CHECKPOINT": "model", "500": "2"}
+STAND_INS = {"/models/flux": "flux", "CHECKPOINT": "model", "60": "3", "500": "2"}
 
 
 def blocks(page, language="console|sh|bash"):

@@ -394,7 +394,7 @@ FAULTS = [
         ),
     ),
     Fault("fixed cut", "long-prompt", "encoder_hidden_states", rollout("start_idx :]", "start_idx : 300]")),
-    Fault("cut at max_sequence_length", "long-prompt", "512", rollout("start_idx :]", "start_idx :][:, :512]")),
+    Fault("cut at the usual limit", "long-prompt", "512", rollout("start_idx :]", "start_idx :][:, :512]")),
     Fault(
         "every image has the first one's grid",
         "condition-count",

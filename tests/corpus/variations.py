@@ -130,6 +130,13 @@ VARIATIONS = {
         [before(rollout, "ids = torch.tensor([ids]", "print(self.tokenizer.decode(ids))")],
         None,
     ),
+    "embeddings cut at the request's limit": (
+        [
+            before(rollout, "run.text = ", "self.limit = params.max_sequence_length"),
+            rollout("start_idx :]", "start_idx :][:, : self.limit]"),
+        ],
+        None,
+    ),
     "a window for each GPU": (
         [
             rollout("import copy\n", "import copy\nimport os\n"),
