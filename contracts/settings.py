@@ -11,7 +11,7 @@ from adapterkit.contracts import replay, rollout, trajectory
 from adapterkit.contracts.cases import GUIDED, SMALL, TALL, WIDE, Case
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.mismatches import forbid, rollout_against_stock
-from adapterkit.contracts.properties import for_cases
+from adapterkit.contracts.properties import for_cases, is_refusal
 from adapterkit.contracts.trial import TOLERANCE, Trial
 
 ALL_AGREE = ("replay-transition", "decoded-output", "request-isolation")
@@ -105,6 +105,12 @@ def long_prompt(trial: Trial) -> None:
     room = trial.policy.model.recipe.max_prompt_embed_length or 0
     if trial.case.doubled_text and trial.sampling.max_sequence_length > room:
         raise NotApplicable("the recipe leaves no room for such a prompt")
+    try:
+        trial.roll_out()
+    except Exception as error:
+        if not is_refusal(error, trial.subject):
+            trial.subject.stock.require_runs(trial)
+        raise
     rollout.rollout_parity.check(trial)
     replay.replay_parity.check(trial)
 

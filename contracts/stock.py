@@ -72,6 +72,13 @@ class Stock:
             return None
         return None if compare("sigmas", engine.own_sigmas, trial.sigmas, SIGMA_TOLERANCE) else difference
 
+    def require_runs(self, trial: Trial) -> None:
+        """Where diffusers itself fails, the package's failure says nothing."""
+        try:
+            self._run_diffusers(trial.rows[0], trial.sampling)
+        except Exception as error:
+            raise NotApplicable(f"the stock pipeline cannot run this case: {error}") from error
+
     def samplers(self) -> Iterator[tuple[Any, Callable[[Row, Sampling], torch.Tensor]]]:
         """diffusers' pipeline and what runs it, then stock vLLM-Omni's, if that runs without the adapter."""
         yield self.pipeline, self._run_diffusers
