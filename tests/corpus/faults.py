@@ -337,7 +337,7 @@ FAULTS = [
         "no noise without log-probabilities",
         "unscored-noise",
         "other steps",
-        rollout("if inside else 0.0", 'if inside and settings["logprobs"] else 0.0'),
+        rollout("if inside else 0.0", 'if inside and settings.get("logprobs", True) else 0.0'),
     ),
     Fault(
         "drift after the window",
