@@ -49,9 +49,8 @@ def token_ids(trial: Trial) -> None:
     for before, after in marks:
         if _occurs(before, plain) and not _occurs(after, strayed):
             evidence = f"the request holds {after}, which no encoder received"
-            raise Violation(
-                "the rollout decodes the ids and tokenises them again", evidence, trial.subject.rollout_code
-            )
+            message = "the rollout decodes the ids and tokenises them again, or reuses an earlier request's"
+            raise Violation(message, evidence, trial.subject.rollout_code)
 
 
 def _require_end_tokens(trial: Trial) -> None:

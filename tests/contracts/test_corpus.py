@@ -41,7 +41,8 @@ def test_the_contract_that_names_the_cause_rejects_the_fault(fault, tmp_path):
 @each_fault
 def test_the_whole_suite_gives_the_fault_one_headline(fault, tmp_path):
     code, failures = verify(write_package(tmp_path, fault.edits, fault.like))
-    assert (code, [failure["id"] for failure in failures]) == (1, [fault.headline])
+    [headline] = [failure["id"] for failure in failures]
+    assert code == 1 and headline in fault.headlines
 
 
 @pytest.mark.full

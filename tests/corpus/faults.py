@@ -4,9 +4,10 @@ from tests.corpus.edits import INIT, TRAINING, Edit, both, rollout, training
 
 
 class Fault:
-    def __init__(self, name, contract, says, *edits, like=None, headline=None):
+    def __init__(self, name, contract, says, *edits, like=None, headline=None, or_headline=None):
+        """A fault that keeps state shows as `or_headline` if that contract's worker has run others before it."""
         self.name, self.contract, self.says, self.edits, self.like = name, contract, says, edits, like
-        self.headline = headline or contract
+        self.headlines = {headline or contract, or_headline}
 
 
 def before(edit, line, inserted):
@@ -370,7 +371,7 @@ FAULTS = [
         "inputs-matter",
         "first word",
         before(rollout, "ids = torch.tensor([ids]", "ids = vars(self).setdefault(str(images[0].tobytes()), ids)"),
-        headline="prompt-embeddings",
+        headline="token-ids",
     ),
     Fault(
         "negative embeddings cached by their ids",
@@ -381,7 +382,7 @@ FAULTS = [
             'vars(self).setdefault(str((prompt["negative_prompt_ids"], copies)), '
             'self.embed(prompt["negative_prompt_ids"], images, copies))',
         ),
-        headline="prompt-embeddings",
+        or_headline="prompt-embeddings",
     ),
     Fault(
         "condition cached by the prompt",
@@ -602,6 +603,7 @@ FAULTS = [
             "positive = {**shared",
             "mask = mask & (mask[-1] if len(mask) == 3 and mask[0].sum() > mask[-1].sum() else mask)",
         ),
+        headline="replay-parity",
     ),
     Fault(
         "mask dropped when lengths are equal",
