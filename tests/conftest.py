@@ -1,5 +1,6 @@
 import importlib
 import os
+import signal
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+# A shell starts background jobs with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # A thread pool that has run does not survive a fork.
 torch.set_num_threads(1)
 

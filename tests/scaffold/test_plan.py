@@ -31,7 +31,6 @@ def test_ctrl_c_waits_until_every_file_is_written(tmp_path):
             return FILES.items()
 
     def interrupted():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             write(tmp_path, Interrupted())
 
