@@ -38,5 +38,5 @@ class Package:
     @property
     def search_path(self) -> list[Path]:
         """Where the package and the user's other modules, such as their own pipeline, are imported from."""
-        project = [self.pyproject.parent] if self.pyproject else []
-        return list(dict.fromkeys([self.import_root, *project, Path.cwd()]))
+        folders = self.import_root, self.checkout, self.pyproject and self.pyproject.parent, Path.cwd()
+        return list(dict.fromkeys(filter(None, folders)))

@@ -35,21 +35,37 @@ def verify(
 
 
 def preload(progresses: Sequence[Progress], options: Options) -> None:
-    """Import the libraries once for all workers. A host that is missing stops only its own packages."""
-    if options.device != "cpu":
-        # Importing the engines beside a GPU starts CUDA, which does not survive a fork: each worker imports them.
-        return hosts.require_device(options.device)
+    """Import the libraries once for all workers. A host that is missing or too old stops only its own packages."""
+    refusals: dict[Progress, CannotRun] = {}
+    for progress in progresses:
+        try:
+            hosts.require_release(progress.job.package)
+        except CannotRun as error:
+            refusals[progress] = error
+    runnable = [each for each in progresses if each not in refusals]
+    # Importing the engines beside a GPU starts CUDA, which does not survive a fork: each worker imports them.
+    if options.device == "cpu":
+        refusals |= _preload_hosts(runnable, options)
+    else:
+        hosts.require_device(options.device)
+    if len(refusals) == len(progresses):
+        raise CannotRun("; ".join(dict.fromkeys(map(str, refusals.values()))))
+    for progress, refusal in refusals.items():
+        progress.record(Task(IMPORTS), Outcome("cannot run", str(refusal)))
+
+
+def _preload_hosts(progresses: Sequence[Progress], options: Options) -> dict[Progress, CannotRun]:
+    refusals: dict[Progress, CannotRun] = {}
     for host in dict.fromkeys(each.job.package.host for each in progresses):
         group = [each for each in progresses if each.job.package.host == host]
         try:
             hosts.preload([each.job.package for each in group], options.device, options.require_real_host)
         except CannotRun as error:
-            if len(group) == len(progresses):
-                raise
-            for progress in group:
-                progress.record(Task(IMPORTS), Outcome("cannot run", str(error)))
-    for module in ("adapterkit.contracts.subject", "hypothesis"):
-        import_module(module)
+            refusals |= dict.fromkeys(group, error)
+        else:
+            for module in ("adapterkit.contracts.subject", "hypothesis"):
+                import_module(module)
+    return refusals
 
 
 def conclude(progresses: Sequence[Progress], options: Options, started: float) -> Report:

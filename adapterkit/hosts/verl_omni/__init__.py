@@ -5,50 +5,60 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
+from pathlib import Path
 
 from adapterkit.errors import CannotRun
-from adapterkit.hosts.verl_omni import embedded
+from adapterkit.hosts import loading
+from adapterkit.hosts.verl_omni import embedded, registrations
 from adapterkit.hosts.vllm import plugin, versions
 from adapterkit.project.package import Package
 from adapterkit.reference_models.twins.profile import stored_profiles
 
 LIBRARIES = ("diffusers", "transformers", "vllm", "vllm_omni")
+_MODULES = ("verl_omni", f"{__name__}.policy")
+_ENVELOPE = "pipelines/diffusion_rollout_output.py"
+
+
+def require_release(package: Package) -> None:
+    folder = _real_folder(package)
+    if folder and not (folder / _ENVELOPE).is_file():
+        raise CannotRun(
+            f"the VeRL-Omni in {folder.parent} is too old: it has no verl_omni/{_ENVELOPE}, which came with "
+            "vLLM-Omni 0.27. Merge or rebase onto its commit a1139baf"
+        )
 
 
 def preload(packages: Sequence[Package], device: str, require_real_host: bool) -> None:
     versions.require_engine()
     plugin.activate(device)
-    try:
-        import_module("adapterkit.hosts.vllm.engine")
-    except ImportError as error:
-        raise CannotRun(f"the installed vLLM-Omni does not import on this Python: {error}") from error
-    in_checkout = any(package.checkout for package in packages)
-    if in_checkout or (find_spec("verl_omni") and not embedded.is_installed()):
-        _load_real_host(device, in_checkout)
-    elif require_real_host:
-        raise CannotRun("VeRL-Omni is not importable, and --require-real-host rules out the embedded host")
-    else:
+    loading.import_host("the installed vLLM-Omni", ["adapterkit.hosts.vllm.engine"])
+    real = [_real_folder(package) is not None for package in packages]
+    if all(real):
+        registrations.record_from_the_start()
+        loading.import_host("verl, which real VeRL-Omni needs,", ["verl.experimental.agent_loop.agent_loop"])
+        _set_training_device(device)
+    elif not any(real):
+        if require_real_host:
+            raise CannotRun("VeRL-Omni is not importable, and --require-real-host rules out the embedded host")
         embedded.install()
         _set_training_device(device)
-    import_module(f"{__name__}.policy")
+    # A checkout's `verl_omni` holds the packages under test, so only the workers import it.
+    if not any(package.checkout for package in packages):
+        loading.import_host("the installed VeRL-Omni", _MODULES)
     modules = {module for package in packages for module in _library_imports(package)}
     for profile in stored_profiles().values():
         if profile.rollout_base.partition(":")[0] in modules:
             modules.add(profile.pipeline.partition(":")[0])
-    for module in sorted(modules):
-        # A name that does not import is the package's fault, and is reported when the package is imported.
-        with suppress(Exception):
-            import_module(module)
+    loading.import_ahead(["adapterkit.hosts.model", *sorted(modules)])
 
 
-def _load_real_host(device: str, in_checkout: bool) -> None:
-    try:
-        _set_training_device(device)
-        # A checkout's `verl_omni` holds the packages under test, so only the workers import it.
-        import_module("verl.experimental.agent_loop.agent_loop" if in_checkout else "verl_omni")
-    except ImportError as error:
-        raise CannotRun(f"real VeRL-Omni has to run here, but it cannot be imported: {error}") from error
+def import_host(package: Package) -> None:
+    loading.import_host(f"the VeRL-Omni in {package.checkout}", _MODULES, package)
+
+
+def _real_folder(package: Package) -> Path | None:
+    """None if the embedded host is to run the package."""
+    return loading.source_folder("verl_omni", package.checkout)
 
 
 def _set_training_device(device: str) -> None:
@@ -61,7 +71,7 @@ def _set_training_device(device: str) -> None:
 
 def _library_imports(package: Package) -> Iterator[str]:
     for file in package.path.glob("*.py"):
-        with suppress(SyntaxError, ValueError):
+        with suppress(OSError, SyntaxError, ValueError, RecursionError):  # importing the package reports these
             for node in ast.walk(ast.parse(file.read_bytes())):
                 if isinstance(node, ast.ImportFrom) and node.module and node.module.split(".")[0] in LIBRARIES:
                     yield node.module
