@@ -35,6 +35,8 @@ class Subject:
         self.only_case = None if case is None else Case.parse(case)
         self.description: str | None = None
         self.keys: set[tuple[str, str]] = set()
+        self.refused: list[str] = []
+        """A line for each thing that the package refused while the current contract ran. The report lists them."""
         self.stock = Stock(self)
         self.shrunk = 0
         self.glancing = False

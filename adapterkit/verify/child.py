@@ -15,7 +15,6 @@ from adapterkit.hosts.policy import Setup
 from adapterkit.interrupts import STOP_SIGNALS
 from adapterkit.project import frames, processes
 from adapterkit.project.frames import Frame
-from adapterkit.project.importing import make_importable
 from adapterkit.project.package import Package
 from adapterkit.verify import outcome
 from adapterkit.verify.options import Options
@@ -44,9 +43,8 @@ def serve(package: Package, options: Options, scratch: Path, parent: Connection,
         task: Task = parent.recv()
         try:
             if subject is None:
-                if options.device != "cpu":
-                    hosts.preload([package], options.device, options.require_real_host)
-                make_importable(package)
+                hosts.preload([package], options.device, options.require_real_host)
+                hosts.import_host(package)
                 subject = Subject(setup, options.seed, options.examples or DEFAULT_EXAMPLES, options.case, options.data)
             subject.glancing = task.glance
             CONTRACTS[task.contract].check(subject)
@@ -60,6 +58,8 @@ def serve(package: Package, options: Options, scratch: Path, parent: Connection,
             forks.clear()
         if subject:
             result = replace(result, description=subject.description, keys=frozenset(subject.keys))
+            result = replace(result, refused=tuple(dict.fromkeys(subject.refused)))
+            subject.refused.clear()
         parent.send(result)
 
 

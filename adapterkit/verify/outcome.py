@@ -33,6 +33,7 @@ class Outcome:
     seconds: float = 0.0
     description: str | None = None
     keys: frozenset[Key] = frozenset()
+    refused: tuple[str, ...] = ()
 
 
 def of_exception(error: BaseException, package: Package, full_trace: bool) -> Outcome:

@@ -36,6 +36,8 @@ class Result:
     error: bool = False
     """Whether the contract was skipped though it had to run."""
     seconds: float = 0.0
+    refused: tuple[str, ...] = ()
+    """What the package refused, on purpose, while the contract ran."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class PackageReport:
     description: str
     """The host and the model that really ran."""
     results: tuple[Result, ...]
+
+    @property
+    def refused(self) -> list[str]:
+        return list(dict.fromkeys(refusal for result in self.results for refusal in result.refused))
 
     @property
     def exit_code(self) -> int:
@@ -100,7 +106,7 @@ class Report:
     @classmethod
     def from_json(cls, text: str) -> Report:
         document: dict[str, Any] = json.loads(text)
-        results = [Result(**result) for result in document["results"]]
+        results = [Result(**result | {"refused": tuple(result["refused"])}) for result in document["results"]]
         packages = tuple(
             PackageReport(**package, results=tuple(result for result in results if result.package == package["name"]))
             for package in document["packages"]

@@ -88,7 +88,9 @@ def _explanation(id: str, outcomes: Mapping[str, Outcome]) -> str | None:
 
 def _result(job: Job, id: str, outcome: Outcome, headline: str) -> Result:
     package = job.package
-    result = Result(job.name, id, "skipped", outcome.message, seconds=round(outcome.seconds, 3))
+    result = Result(
+        job.name, id, "skipped", outcome.message, seconds=round(outcome.seconds, 3), refused=outcome.refused
+    )
     known = package.known_failures.get(id)
     if headline != id:
         return replace(result, message=f"blocked by {headline}", blocked_by=headline)

@@ -232,3 +232,18 @@ def test_a_huge_message_is_cut_short(project):
     project.package(source="def step():\n    raise ValueError('x' * 1_000_000)\n")
     project.contract("steps")
     assert project.results(code=1)["steps"]["message"] == f"ValueError: {'x' * 9988}... and 990,012 more characters"
+
+
+def test_each_refusal_is_listed_once_in_every_format_of_a_passing_run(project, monkeypatch):
+    monkeypatch.setattr("adapterkit.verify.pool.MAX_WORKERS", 1)
+    project.package()
+    project.contract("first", "subject.refused += ['80x48: too small', '80x48: too small']")
+    project.contract("second", "subject.refused += ['80x48: too small', 'CFG: not offered']")
+    project.contract("third", "pass")
+
+    refused = [each["refused"] for each in project.results(code=0).values()]
+
+    assert refused == [["80x48: too small"], ["80x48: too small", "CFG: not offered"], []]
+    for format in ("text", "junit", "github"):
+        page = project.run("--format", format).stdout
+        assert page.count("refused 80x48: too small") == page.count("refused CFG: not offered") == 1

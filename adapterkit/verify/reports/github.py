@@ -23,6 +23,7 @@ def render(report: Report) -> str:
                 lines.append(
                     _command("warning", f"known failure ({result.reason}): {result.message}", **place, title=title)
                 )
+        lines += [_command("notice", f"refused {refusal}", title=package.name) for refusal in package.refused]
     lines += [_command("error", error, title="adapterkit could not run") for error in report.errors]
     return "\n".join([*lines, text.summary(report)])
 

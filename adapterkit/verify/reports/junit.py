@@ -17,6 +17,8 @@ def render(report: Report) -> str:
         for name, value in (("description", package.description), ("device", report.device), ("seed", report.seed)):
             SubElement(properties, "property", name=name, value=one_line(str(value)))
         suite.extend([_case(result, package) for result in package.results])
+        if package.refused:
+            SubElement(suite, "system-out").text = "\n".join(one_line(f"refused {each}") for each in package.refused)
     for element in (root, *root):
         for count, tag in dict(tests="testcase", failures="failure", errors="error", skipped="skipped").items():
             element.set(count, str(len(element.findall(f".//{tag}"))))

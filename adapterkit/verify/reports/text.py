@@ -57,7 +57,7 @@ def details(result: Result, package: PackageReport) -> str:
 
 
 def notes(package: PackageReport) -> list[str]:
-    """A line for each known failure and for each reason to skip."""
+    """A line for each known failure, each reason to skip and each refusal."""
     lines = []
     skipped: dict[str, list[str]] = {}
     for result in package.results:
@@ -68,6 +68,7 @@ def notes(package: PackageReport) -> list[str]:
             skipped.setdefault("could not run" if result.error else result.message, []).append(result.id)
     for reason, ids in skipped.items():
         lines.append(f"skipped {_listed(ids)}: {reason}")
+    lines += [f"refused {refusal}" for refusal in package.refused]
     return [f"  {one_line(line)}" for line in lines]
 
 
