@@ -10,7 +10,7 @@ from typing import Any, overload
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from adapterkit.errors import CannotRun
 from adapterkit.records import Recipe, Row
@@ -23,6 +23,7 @@ MOST_CHARACTERS = 1_000_000
 
 _BATCH_ROWS = 32
 _BUFFER_BYTES = 1 << 20
+_TURNED = range(2, 9)
 
 
 class BadRow(Exception):
@@ -39,6 +40,8 @@ class Table:
             groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
         if any(group.total_byte_size > MOST_ROW_BYTES * max(group.num_rows, 1) for group in groups):
             raise CannotRun(f"{path} has rows of more than {MOST_ROW_BYTES >> 20} MiB, which is the limit")
+        if repeated := [column for column in self.columns if self.columns.count(column) > 1]:
+            raise CannotRun(f"{path} has the column `{repeated[0]}` twice")
         self._group_starts = [0, *accumulate(group.num_rows for group in groups)]
 
     def __len__(self) -> int:
@@ -62,7 +65,7 @@ class Table:
         try:
             with self.path.open("rb") as stream:
                 yield pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        except (OSError, pa.ArrowException) as error:
+        except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
             raise CannotRun(f"cannot read {self.path} as a parquet file: {error}") from error
 
 
@@ -153,8 +156,10 @@ def check_image_count(record: Record, recipe: Recipe) -> None:
 
 
 def decode_image(entry: Any) -> Image.Image:
-    """As RGB, on white."""
+    """As RGB, on white. An image that VeRL-Omni would not read as a viewer shows it is a `BadRow`."""
     with _open_image(entry) as image:
+        if loss := _loss_in_host(image, entry):
+            raise BadRow(f"VeRL-Omni would {loss}: write the file with the package's prepare_data.py")
         if image.mode != "RGBA":
             return image.convert("RGB")
         white = Image.new("RGB", image.size, "white")
@@ -162,8 +167,33 @@ def decode_image(entry: Any) -> Image.Image:
         return white
 
 
+def _loss_in_host(image: Image.Image, entry: Any) -> str | None:
+    if image.mode.startswith(("I", "F")):
+        return f"clip the values of an image in mode {image.mode} to 8 bits"
+    if getattr(image, "is_animated", False) and image.format not in ("MPO", "PSD"):  # previews and layers
+        return "read only the first frame of an image"
+    image.load()  # A TIFF turns upright as it loads.
+    if image.getexif().get(ExifTags.Base.Orientation) in _TURNED:
+        return "ignore the EXIF tag that turns an image upright"
+    is_laid_on_white = image.mode == "RGBA" and not _is_image_feature(entry)
+    if not is_laid_on_white and _has_transparent_pixels(image):
+        return "uncover the colours under an image's transparent pixels"
+    return None
+
+
+def _has_transparent_pixels(image: Image.Image) -> bool:
+    if image.mode not in ("RGBA", "LA", "PA") and "transparency" not in image.info:
+        return False
+    return image.convert("RGBA").getchannel("A").getextrema() != (255, 255)
+
+
+def _is_image_feature(entry: Any) -> bool:
+    """Whether the `datasets` library wrote the entry. It then decodes it too, and turns it upright."""
+    return isinstance(entry, dict) and entry.keys() == {"bytes", "path"}
+
+
 def image_size(entry: Any) -> tuple[int, int]:
-    """(width, height), without decoding the pixels."""
+    """(width, height), from the header where that is enough."""
     with _open_image(entry) as image:
         return image.size
 
@@ -176,6 +206,8 @@ def _open_image(entry: Any) -> Iterator[Image.Image]:
         raise BadRow(f'an image must be {{"bytes": ...}}, {{"image": path}} or a path, not {entry!r:.80}')
     try:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source.removeprefix("file://")) as image:
+            if _is_image_feature(entry):
+                ImageOps.exif_transpose(image, in_place=True)
             yield image
     except UnidentifiedImageError as error:
         raise BadRow("an image does not decode: it is in no format that Pillow knows") from error

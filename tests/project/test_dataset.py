@@ -3,10 +3,10 @@ import io
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from adapterkit.errors import CannotRun
-from adapterkit.project.dataset import read_rows
+from adapterkit.project.dataset import image_size, read_rows
 from adapterkit.records import Recipe
 
 EDIT = Recipe(image_label="Picture {n}: <image>", min_images=1, max_images=2)
@@ -16,10 +16,16 @@ def chat(text):
     return [{"role": "system", "content": "Describe."}, {"role": "user", "content": text}]
 
 
-def png(mode, colour):
+def png(mode, colour, **options):
     file = io.BytesIO()
-    Image.new(mode, (4, 2), colour).save(file, "PNG")
+    Image.new(mode, (4, 2), colour).save(file, **{"format": "PNG", **options})
     return {"bytes": file.getvalue()}
+
+
+def turned(**options):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return png("RGB", (9, 9, 9), exif=exif, **options)
 
 
 def write(folder, records, **options):
@@ -72,6 +78,54 @@ def test_a_broken_row_is_named_when_it_is_read(tmp_path, change, cause):
     rows = read_rows(write(tmp_path, [good, good | change]), EDIT)
     with pytest.raises(CannotRun, match=f"row 1: .*{cause}"):
         rows[1]
+
+
+@pytest.mark.parametrize(
+    ("entry", "loss"),
+    [
+        (png("I;16", 25700), "clip"),
+        (png("I", 70000, format="TIFF"), "clip"),
+        (png("F", 0.5, format="TIFF"), "clip"),
+        (png("LA", (9, 0)), "uncover"),
+        (png("P", 0, transparency=0), "uncover"),
+        (png("RGB", (9, 9, 9), transparency=(9, 9, 9)), "uncover"),
+        (png("RGBA", (9, 9, 9, 0)) | {"path": "a.png"}, "uncover"),
+        (turned(format="JPEG"), "ignore the EXIF tag"),
+        (png("L", 0, save_all=True, append_images=[Image.new("L", (4, 2), 9)]), "read only the first frame"),
+    ],
+)
+def test_an_image_that_the_host_would_misread_is_refused(tmp_path, entry, loss):
+    with pytest.raises(CannotRun, match=f"row 0: VeRL-Omni would {loss}"):
+        read_rows(write(tmp_path, [{"prompt": chat("x"), "images": [entry]}]), EDIT)
+
+
+@pytest.mark.parametrize(
+    ("entry", "size"),
+    [
+        (png("LA", (9, 255)), (4, 2)),
+        (png("RGB", (9, 9, 9), transparency=(1, 1, 1)), (4, 2)),
+        (png("RGBA", (9, 9, 9, 255)) | {"path": "a.png"}, (4, 2)),
+        (turned() | {"path": "a.png"}, (2, 4)),
+        (turned(format="TIFF"), (2, 4)),
+    ],
+)
+def test_an_image_that_the_host_reads_rightly_is_read_alike(tmp_path, entry, size):
+    [row] = read_rows(write(tmp_path, [{"prompt": chat("x"), "images": [entry]}]), EDIT)
+    assert (row.images[0].getpixel((0, 0)), row.images[0].size, image_size(entry)) == ((9, 9, 9), size, size)
+
+
+def test_a_column_that_is_there_twice_is_refused(tmp_path):
+    table = pa.table([[chat("a")], [chat("b")]], names=["prompt", "prompt"])
+    pq.write_table(table, tmp_path / "data.parquet")
+    with pytest.raises(CannotRun, match="`prompt` twice"):
+        read_rows(tmp_path / "data.parquet", Recipe())
+
+
+def test_text_in_another_encoding_is_refused(tmp_path):
+    table = pa.table({"prompt": pa.array(["café".encode("cp1252")]).view(pa.string())})
+    pq.write_table(table, tmp_path / "data.parquet")
+    with pytest.raises(CannotRun, match="can't decode"):
+        read_rows(tmp_path / "data.parquet", Recipe())
 
 
 @pytest.mark.parametrize("entry", [str, lambda path: f"file://{path}", lambda path: {"image": str(path)}])
