@@ -22,12 +22,15 @@ def train(
     path: Annotated[Path, typer.Argument(help="The package, or a folder that holds just one.")] = Path(),
     model: Annotated[str | None, _option("A checkpoint folder or Hub id. Default: the package's, or a twin.")] = None,
     data: Annotated[Path | None, _option("A parquet file from prepare_data.py. Default: synthetic rows.")] = None,
-    reward: Annotated[str | None, _option("colour (the default), jpeg, or your own as module:function.")] = None,
+    reward: Annotated[str | None, _option("colour, jpeg or module:function. Default: for a twin colour.")] = None,
     steps: Annotated[int | None, _option("Train up to this step. Default: 1.", min=1)] = None,
     seed: Annotated[int | None, _option("Default: 0.", min=0, max=2**32)] = None,
     device: Annotated[Device | None, _option("Default: the GPU if there is one.")] = None,
     out: Annotated[Path | None, _option("A new or empty folder. Default: runs/1, runs/2, ...")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, with its settings.")] = False,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Resume though the data, reward code or weights have changed.")
+    ] = False,
     precision: Annotated[Precision | None, _option("Default: fp32 on a CPU, bf16 on a GPU.")] = None,
     prompts: Annotated[int | None, _option("Groups in each step. Default: 2.", min=1, max=2**16)] = None,
     group_size: Annotated[int | None, _option("Samples of each prompt. Default: 8.", min=2, max=2**16)] = None,
@@ -66,7 +69,7 @@ def train(
 
     options = {name: value for name, value in given.items() if hasattr(Settings, name)}
     try:
-        launch(path, options, given.get("device"), out, resume, timeout)
+        launch(path, options, given.get("device"), out, resume, timeout, accept_changes)
     except TrainingFailed as failure:
         typer.echo(printable(f"FAILED: {failure}"), err=True)
         raise typer.Exit(1) from None

@@ -6,36 +6,20 @@ from collections.abc import Mapping
 
 import torch
 
-from adapterkit.calls import Evaluation, closest, evaluations, record_calls, unmatched
+from adapterkit.calls import Evaluation, closest, evaluations, record_calls
 from adapterkit.hosts.policy import Policy, Rollout
 from adapterkit.records import Row, Sampling
 from adapterkit.reference_models.flowgrpo.failures import TrainingFailed
+from adapterkit.reference_models.flowgrpo.learning import is_tied
 from adapterkit.reference_models.flowgrpo.lora import Lora
+from adapterkit.reference_models.flowgrpo.rounding import EXACT, MARGIN, output_rounding
 
-# bf16 holds 8 bits, and the two sides may round a value once or twice more or less often.
-INPUT_TOLERANCE = {"fp32": 1e-5, "bf16": 2e-2}
 PROBE_STRENGTH = 0.5
 """How large the probing LoRA's output is, beside a layer's input."""
-UPDATE_TOLERANCE = {"fp32": 0.01, "bf16": 0.25}
-"""The share of the probing LoRA's effect on which the two sides may disagree."""
+UPDATE_TOLERANCE = 0.01
+"""The share of the probing LoRA's effect on which the two sides may disagree, beyond their rounding."""
 NEXT = "`adapterkit verify` can say more"
-
-
-def check_inputs(policy: Policy, first: Row, second: Row, sampling: Sampling) -> None:
-    """Replay must give the transformer what the rollout gave it. The ratio alone hardly feels a lost condition."""
-    fit_one_batch = [image.size for image in first.images] == [image.size for image in second.images]
-    with record_calls(policy.rollout_module) as sampled:
-        rollout = policy.roll_out([first, second if fit_one_batch else first], [0, 1], sampling)
-    check_rollout(rollout)
-    with record_calls(policy.module) as replayed, torch.no_grad():
-        for column in range(rollout.timesteps.shape[1]):
-            policy.replay(rollout, column)
-    if not replayed:
-        raise TrainingFailed("replay never calls the transformer that training updates")
-    tolerance = INPUT_TOLERANCE[policy.setup.precision]
-    if differences := unmatched(evaluations(sampled), evaluations(replayed), tolerance):
-        listed = "".join(f"\n  {difference}" for difference in differences)
-        raise TrainingFailed(f"replay gives the transformer other inputs than the rollout did ({NEXT}):{listed}")
+NO_GRADIENT = "no gradient flows from the log-probabilities to the LoRA: look for detach or no_grad"
 
 
 def check_rollout(rollout: Rollout) -> None:
@@ -64,7 +48,7 @@ def check_sync(policy: Policy, lora: Lora, row: Row, sampling: Sampling) -> None
     def felt_by_replay(rollout: Rollout, sampled: list[Evaluation]) -> torch.Tensor:
         with record_calls(policy.module) as calls, torch.no_grad():
             policy.replay(rollout, 0)
-        return closest(sampled[0], evaluations(calls), INPUT_TOLERANCE[policy.setup.precision]).output.float()
+        return closest(sampled[0], evaluations(calls), EXACT).output.float()
 
     plain, before = sample_with({})
     missed = []
@@ -75,6 +59,7 @@ def check_sync(policy: Policy, lora: Lora, row: Row, sampling: Sampling) -> None
     probed, after = sample_with(probe)
     effect = (after[0].output.float() - before[0].output.float()).norm()
     gap = (felt_by_replay(probed, after) - after[0].output.float()).norm()
+    rounding = output_rounding(policy, probed) * after[0].output.float().norm()
     lora.set_weights(original)
     base = felt_by_replay(plain, before)
     lost = []
@@ -89,8 +74,8 @@ def check_sync(policy: Policy, lora: Lora, row: Row, sampling: Sampling) -> None
             f"the rollout did not take the update: a LoRA on {', '.join(lost)} changes training but not the rollout. "
             "The engine drops a name that matches none of its layers; see map_lora_update_to_engine"
         )
-    rounding = (base - before[0].output.float()).norm()
-    if not gap <= UPDATE_TOLERANCE[policy.setup.precision] * effect + 2 * rounding:
+    gap_before = (base - before[0].output.float()).norm()
+    if not gap <= UPDATE_TOLERANCE * effect + max(MARGIN * rounding, 2 * gap_before):
         raise TrainingFailed(
             f"the rollout did not take the update as training did: a LoRA moves its output by {effect:.3g}, and leaves "
             f"it {gap:.3g} from training's. Some layers miss it, or take it at another scale ({NEXT})"
@@ -106,8 +91,8 @@ def _probe(weights: Mapping[str, torch.Tensor], scale: float) -> dict[str, torch
     }
 
 
-def check_step(metrics: Mapping[str, float], max_ratio_error: float, must_learn: bool) -> None:
-    """Later in a run, rewards may tie and gradients vanish with nothing wrong. At its start, it `must_learn`."""
+def check_step(metrics: Mapping[str, float], max_ratio_error: float, is_first_epoch: bool) -> None:
+    """In later epochs, clipping may leave no gradient with nothing wrong."""
     if broken := [f"{name} is {value}" for name, value in metrics.items() if not math.isfinite(value)]:
         raise TrainingFailed(f"replay is not finite: {', '.join(broken)}")
     if metrics["ratio_max_error"] > max_ratio_error:
@@ -115,7 +100,5 @@ def check_step(metrics: Mapping[str, float], max_ratio_error: float, must_learn:
             f"the importance ratio is off by {metrics['ratio_max_error']:.2g} before the update (limit "
             f"{max_ratio_error:g}): replay does not score the policy that drew the samples ({NEXT})"
         )
-    if must_learn and not metrics["reward_std"]:
-        raise TrainingFailed("no gradient flows: the reward is the same for every sample of a group")
-    if must_learn and not metrics["grad_norm"]:
-        raise TrainingFailed("no gradient flows from the log-probabilities to the LoRA: look for detach or no_grad")
+    if is_first_epoch and not is_tied(metrics) and not metrics["grad_norm"]:
+        raise TrainingFailed(NO_GRADIENT)

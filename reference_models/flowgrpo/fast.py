@@ -16,14 +16,17 @@ from torch.utils._pytree import tree_map_only
 from adapterkit.calls import IGNORED_ARGUMENTS, Call, compare, record_calls
 from adapterkit.hosts.policy import Policy
 from adapterkit.records import Row
+from adapterkit.reference_models.flowgrpo.answers import Answers
 from adapterkit.reference_models.flowgrpo.blocks import compile_blocks
 from adapterkit.reference_models.flowgrpo.lora import Lora
 from adapterkit.reference_models.flowgrpo.merged import merge
 from adapterkit.reference_models.flowgrpo.offload import frozen_weights, release
+from adapterkit.reference_models.flowgrpo.parity import Probe
+from adapterkit.reference_models.flowgrpo.rounding import output_rounding
 from adapterkit.reference_models.flowgrpo.settings import Settings
 
-SAME_SAMPLES = {"fp32": 1e-3, "bf16": 0.25}
-"""Samples from another seed differ by about 1."""
+SAME_SAMPLES = 1e-3
+"""Given the same transformer outputs. Samples from another seed differ by about 1."""
 
 Forward = Callable[..., Any]
 
@@ -34,15 +37,25 @@ def speed_up(
     """Make each change under which the package draws the same samples. Return whether the weights are now shared."""
     engine_copy, module = policy.rollout_module, policy.module
     sampling = dataclasses.replace(settings.sampling, num_inference_steps=min(4, settings.num_inference_steps))
+    probe, plain = Probe(policy, [row, row], [0, 1], sampling), Answers()
     with record_calls(engine_copy) as sampled:
-        expected = policy.roll_out([row, row], [0, 1], sampling)
+        expected = probe.roll_out(engine_copy, plain.record)
+    rounding = output_rounding(policy, expected)
 
-    def keeps_the_samples(owner: object, name: str, value: object, otherwise: str) -> bool:
+    def departure(sampler: torch.nn.Module) -> object:
+        answers = Answers(given=plain.given)
+        actual = probe.roll_out(sampler, answers.repeat)
+        return (
+            "; ".join(answers.input_differences(rounding))
+            or answers.output_difference(rounding)
+            or compare("latents", expected.latents, actual.latents, SAME_SAMPLES)
+        )
+
+    def keeps_the_samples(owner: object, name: str, value: object, sampler: torch.nn.Module, otherwise: str) -> bool:
         previous = getattr(owner, name)
         setattr(owner, name, value)
         try:
-            actual = policy.roll_out([row, row], [0, 1], sampling)
-            fault: object = compare("latents", expected.latents, actual.latents, SAME_SAMPLES[settings.precision])
+            fault = departure(sampler)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -60,11 +73,12 @@ def speed_up(
         # With gradients on, compiled code is training's own, and rounds as that does.
         forward = _calling(module, replayed[0], policy.setup.device, with_gradients=settings.compile and not sharded)
         alone, paired = (_like(engine_copy.forward, each) for each in (forward, _in_pairs(forward, doubled)))
-        if shared := keeps_the_samples(engine_copy, "forward", alone, "The engine keeps its own weights"):
+        if shared := keeps_the_samples(engine_copy, "forward", alone, module, "The engine keeps its own weights"):
             release(frozen_weights(engine_copy), policy.setup.device)
         if shared and doubled:
-            keeps_the_samples(engine_copy, "forward", paired, "Each CFG branch stays a call of its own")
-    keeps_the_samples(policy, "groups_requests", True, "Each sample stays a request of its own")
+            keeps_the_samples(engine_copy, "forward", paired, module, "Each CFG branch stays a call of its own")
+    sampler = module if shared else engine_copy
+    keeps_the_samples(policy, "groups_requests", True, sampler, "Each sample stays a request of its own")
     if shared and not sharded:  # Otherwise the base weights may be elsewhere between calls.
         merge(lora)
     if settings.compile:

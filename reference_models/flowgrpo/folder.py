@@ -38,12 +38,16 @@ class RunFolder:
         self.writes = writes
         self.history: list[dict[str, float]] = []
         """The metrics of each step so far."""
+        self.fingerprints: dict[str, str] | None = None
+        """Of the data, the reward's code and the model. Runs that adapterkit 0.2.0 began have none."""
 
     @contextmanager
     def claimed(self) -> Iterator[Settings | None]:
         """Keep other runs out, and yield the saved settings. A folder made here goes again if it stays empty."""
         with ExitStack() as stack:
             if self.writes:
+                if self.resume:
+                    self.saved_settings()  # A mistyped folder is refused before it is made.
                 with self._writing():
                     missing = sum(not folder.exists() for folder in (self.path, *self.path.parents))
                     self._make()
@@ -62,17 +66,24 @@ class RunFolder:
         """The settings of the run that is here, if any. Refuses a folder that must not be written to."""
         with self._reading(""):
             if not self.path.exists() or not {entry.name for entry in self.path.iterdir()} - {PARTIAL}:
+                if self.resume:
+                    raise CannotRun(f"there is no run in {self.path} to resume: check --out, or leave out --resume")
                 return None
         if not self.resume:
             raise CannotRun(f"{self.path} is not empty: pass --resume to continue a run there, or choose another --out")
         with self._reading(SETTINGS) as file:
             saved = json.loads(file.read_bytes())
             self._require_known_format(saved["format_version"])
+            self.fingerprints = TypeAdapter(dict[str, str] | None).validate_python(saved.get("fingerprints"))
             return TypeAdapter(Settings).validate_python(saved["settings"])
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return os.path.exists(self.path / CHECKPOINT)
 
     def load(self) -> dict[str, torch.Tensor] | None:
         """The last checkpoint's tensors. `history` is set to the steps that led to it."""
-        if not self.resume or not (self.path / CHECKPOINT).exists():
+        if not self.resume or not self.has_checkpoint:
             return None
         with self._reading(CHECKPOINT) as file:
             with safetensors.safe_open(file, "pt") as checkpoint:
@@ -83,7 +94,11 @@ class RunFolder:
 
     def begin(self, settings: Settings) -> None:
         """Write the settings, and drop the metrics of steps after the checkpoint."""
-        content = {"format_version": FORMAT_VERSION, "settings": dataclasses.asdict(settings)}
+        content = {
+            "format_version": FORMAT_VERSION,
+            "settings": dataclasses.asdict(settings),
+            "fingerprints": self.fingerprints,
+        }
         self.write(SETTINGS, json.dumps(content, indent=2).encode())
         self.write(METRICS, "".join(json.dumps(line) + "\n" for line in self.history).encode())
 
@@ -112,7 +127,7 @@ class RunFolder:
     def how_to_resume(self) -> str:
         if not self.writes:
             return ""
-        if not os.path.exists(self.path / CHECKPOINT):
+        if not self.has_checkpoint:
             return "No checkpoint had been written yet."
         return f"The last checkpoint in {self.path} is whole: run the command again with --resume."
 

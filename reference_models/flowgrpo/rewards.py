@@ -36,6 +36,7 @@ def jpeg(media: torch.Tensor, rows: Sequence[Row]) -> list[float]:
 
 
 BUILT_IN: dict[str, Reward] = {"colour": colour, "jpeg": jpeg}
+MEANINGS = {"colour": "closeness to red", "jpeg": "compressibility"}
 
 
 def load_reward(name: str) -> Reward:

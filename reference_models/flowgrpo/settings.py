@@ -10,6 +10,8 @@ from adapterkit.errors import CannotRun
 from adapterkit.hosts.policy import Model
 from adapterkit.records import Sampling, SdeType
 
+FP32_RATIO_ERROR = 1e-4
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -51,7 +53,7 @@ class Settings:
     compile: bool = False
     gradient_checkpointing: bool = False
     save_every: int = 20
-    max_ratio_error: float = 1e-4
+    max_ratio_error: float = FP32_RATIO_ERROR
 
     @property
     def sampling(self) -> Sampling:
@@ -69,6 +71,7 @@ TINY = {
     "save_every": 1,
 }
 BF16_RATIO_ERROR = 5e-2
+"""Only a last guard: an error above `FP32_RATIO_ERROR` must also pass `check_parity` as rounding."""
 STEPS_THAT_REPAY_COMPILING = 50
 MOST_SAMPLES = 2**16
 MOST_PIXELS = 2**34

@@ -16,6 +16,7 @@ import pytest
 import torch
 from PIL import Image
 
+from adapterkit.reference_models.twins import checkpoint as twin_checkpoint
 from adapterkit.reference_models.twins.build import write_twin
 from tests.forking import FORK, in_fork, run_cli
 from tests.reference_models.flowgrpo.runs import changed, checkpoint, metrics, train
@@ -29,6 +30,7 @@ def reference(projects, tmp_path_factory):
     out = tmp_path_factory.mktemp("reference")
     finished = train(projects["sd3"], out, *STEPS)
     assert finished.code == 0 and "faster way" not in finished.stdout, finished
+    assert "reward colour (closeness to red)" in finished.stdout
     return out
 
 
@@ -250,6 +252,9 @@ def test_a_used_folder_is_left_alone(options, message, projects, reference):
         (["--prompts", 60_000, "--group-size", 60_000], "the limit is 65,536"),
         (["--height", 8192, "--width", 8192, "--num-frames", 4096], "lower --height"),
         (["--resume"], "no run"),
+        (["--resume", "--out", "mistyped/run"], "no run in mistyped/run"),
+        (["--resume", "--out", "."], "no run in ."),
+        (["--accept-changes"], "goes with --resume"),
         pytest.param(
             ["--device", "cuda"], "no GPU", marks=pytest.mark.skipif(torch.cuda.device_count() > 0, reason="has a GPU")
         ),
@@ -266,6 +271,22 @@ def test_it_takes_exactly_one_package(projects, tmp_path):
     for path, message in ((tmp_path, "no adapter package"), (projects["sd3"].parent, "there are 3")):
         finished = run_cli("train", path, cwd=tmp_path)
         assert finished.code == 2 and message in finished.stderr, finished
+
+
+@pytest.mark.parametrize("size", ["wide", "heavy"])
+def test_a_real_checkpoint_needs_a_reward(size, projects, tmp_path):
+    model = tmp_path / "model"
+    in_fork(write_twin, "StableDiffusion3Pipeline", model, class_name="MySdPipeline")
+    config = model / "transformer/config.json"
+    if size == "wide":
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"num_attention_heads": 1024}))
+    with patch.object(twin_checkpoint, "TINY_BYTES", 0):
+        finished = train(projects["sd3"], tmp_path / "run", "--model", model)
+        assert finished.code == 2 and "needs --reward" in finished.stderr, finished
+        assert not (tmp_path / "run").exists()
+        if size == "heavy":
+            finished = train(projects["sd3"], tmp_path / "run", "--model", model, "--reward", "jpeg")
+            assert finished.code == 0 and "reward jpeg" in finished.stdout, finished
 
 
 def test_weights_that_do_not_fit_their_config_are_the_checkpoints_fault(projects, tmp_path):
