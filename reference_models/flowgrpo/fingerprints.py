@@ -110,7 +110,7 @@ def _sources(module: str) -> dict[str, Path]:
     """The file of `module`, and of all that it imports from its own package or from the user's other code."""
     top = module.partition(".")[0]
     libraries = {sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()}
-    users_roots = [Path(root) for root in sys.path if root not in libraries]
+    users_roots = [Path(root) for root in sys.path if not any(map(Path(root).is_relative_to, libraries))]
     loaded = vars(sys.modules[top])
     own_places = loaded.get("__path__") or [loaded.get("__file__", "")]
     own_roots = [Path(place).parent for place in own_places]

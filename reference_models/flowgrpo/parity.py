@@ -15,7 +15,7 @@ from adapterkit.records import Row, Sampling
 from adapterkit.reference_models.flowgrpo.answers import Answer, Answers, answering, random_output, real_output
 from adapterkit.reference_models.flowgrpo.checks import NEXT, check_rollout
 from adapterkit.reference_models.flowgrpo.failures import TrainingFailed
-from adapterkit.reference_models.flowgrpo.rounding import EXACT, MARGIN, changing_latents, output_rounding
+from adapterkit.reference_models.flowgrpo.rounding import BF16_SPACING, EXACT, MARGIN, changing_latents, output_rounding
 from adapterkit.reference_models.flowgrpo.settings import FP32_RATIO_ERROR
 
 SLIGHTLY_LARGER = 1.02
@@ -84,10 +84,12 @@ def _check_sde_step(real: _Replayed, invented: _Replayed, larger: _Replayed | No
 
     A side may cast its prediction back to bf16. Slightly `larger` outputs show how much that rounds.
     """
-    rounding = MARGIN * _rms(invented.noise - (larger or invented).noise)
+    magnitude = _rms(real.mean) + _rms(invented.mean)
+    measured = _rms(invented.noise - (larger or invented).noise)
+    rounding = MARGIN * torch.minimum(measured, BF16_SPACING / 2 * magnitude)  # Any more is not bf16's.
     ratio_error = max(real.ratio_error, invented.ratio_error)
     gap, spread = _rms(real.noise - invented.noise), _rms(real.noise)
-    wrong = gap > rounding + EXACT * (_rms(real.mean) + _rms(invented.mean))
+    wrong = gap > rounding + EXACT * magnitude
     if wrong.any():
         sample, column = wrong.nonzero()[0].tolist()
         raise TrainingFailed(

@@ -99,7 +99,7 @@ def test_the_rewards_code_includes_what_it_imports(file, counts, tmp_path, monke
         return fingerprints(settings, None)
 
     before = in_fork(found)
-    assert len(before) == 3
+    assert set(before) == {"reward scoring.main", "reward scoring.parts", "reward late_helper"}
     with (tmp_path / file).open("a") as source:
         source.write("WEIGHT = 2\n")
     module = file.removesuffix(".py").replace("/", ".")

@@ -91,6 +91,7 @@ MORE_FAULTS = {
     "last sigma": ("sd3", in_step("scheduler.sigmas[-2] += 0.001"), OTHER_STEP),
     "with gradients": ("sd3", in_step("given['noise_level'] += 0.01 * torch.is_grad_enabled()"), OTHER_STEP),
     "beside rounding": ("sd3", in_step(f"{ROUNDED} * 1.02"), OTHER_STEP),
+    "coarse rounding": ("sd3", in_step("given['model_output'] = given['model_output'].round()"), OTHER_STEP),
     "timestep": ("sd3", in_inputs("timestep", "x * 0.983"), "other inputs"),
 }
 
@@ -135,7 +136,6 @@ def forward(cls, *args):
 SOUND = {
     "prediction cast to bf16": {"training": in_step(ROUNDED)},
     "cfg in fp32": {"training": IN_FP32, "rollout": LATENTS_IN_THE_PREDICTIONS_DTYPE},
-    "timestep rounded another way": {"training": in_inputs("timestep", "x.where(x == 1000, x * 1.004)")},
 }
 
 
@@ -145,6 +145,15 @@ def test_rounding_is_no_fault(variation, projects, tmp_path):
     assert finished.code == 0, finished
 
 
+@pytest.mark.full
+def test_a_timestep_rounded_another_way_is_judged_by_the_ratio_alone(projects, tmp_path):
+    body = in_inputs("timestep", "x.where(x == 1000, x * 1.004)")
+    project = changed(projects["sd3"], tmp_path / "project", training=body)
+    finished = train(project, tmp_path / "run", *BF16)
+    assert finished.code == 1 and "before the update (limit 0.05)" in finished.stderr, finished
+
+
+@pytest.mark.full
 def test_a_faster_way_that_changes_the_samples_a_little_is_left_out_in_bf16(projects, tmp_path):
     body = """
     def forward(self, req):

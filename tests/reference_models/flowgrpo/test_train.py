@@ -16,8 +16,8 @@ import pytest
 import torch
 from PIL import Image
 
-from adapterkit.reference_models.twins import checkpoint as twin_checkpoint
 from adapterkit.reference_models.twins.build import write_twin
+from adapterkit.reference_models.twins.checkpoint import Checkpoint
 from tests.forking import FORK, in_fork, run_cli
 from tests.reference_models.flowgrpo.runs import changed, checkpoint, metrics, train
 
@@ -280,7 +280,7 @@ def test_a_real_checkpoint_needs_a_reward(size, projects, tmp_path):
     config = model / "transformer/config.json"
     if size == "wide":
         config.write_text(json.dumps(json.loads(config.read_text()) | {"num_attention_heads": 1024}))
-    with patch.object(twin_checkpoint, "TINY_BYTES", 0):
+    with patch.object(Checkpoint, "is_tiny", False):
         finished = train(projects["sd3"], tmp_path / "run", "--model", model)
         assert finished.code == 2 and "needs --reward" in finished.stderr, finished
         assert not (tmp_path / "run").exists()
