@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 
 if TYPE_CHECKING:
+    import torch
+
     from adapterkit.contracts.subject import Subject
     from adapterkit.hosts.verl_omni.adapters import Adapters
 
@@ -159,6 +161,15 @@ def loads(subject: Subject) -> None:
 
     On a cluster this fails only after the other models have been downloaded and placed.
     """
-    for module in (subject.policy.rollout_module, subject.policy.module):
+    for module in _loaded_modules(subject):
         if unloaded := [name for name, tensor in module.state_dict().items() if tensor.is_meta]:
             raise Violation(f"{unloaded[0]} is still on the meta device after loading")
+
+
+def _loaded_modules(subject: Subject) -> list[torch.nn.Module]:
+    if subject.setup.package.host == "unirl":
+        from adapterkit.contracts.unirl.probes import probe_of
+
+        runtime = probe_of(subject).runtime  # An autoregressive package has no policy.
+        return [runtime.stage_module, runtime.module]
+    return [subject.policy.rollout_module, subject.policy.module]

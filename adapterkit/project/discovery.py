@@ -16,6 +16,7 @@ _ADAPTER_FILES = {"diffusers_training_adapter.py", "vllm_omni_rollout_adapter.py
 _REGISTRATION = r"\b(DiffusionModelBase|DiffusionI2IModelBase|VllmOmniPipelineBase)\.register\b"
 _UNIRL_CORE_FILES = {"bundle.py", "pipeline.py"}
 _UNIRL_FILES = _UNIRL_CORE_FILES | {"config.py", "conditions.py", "diffusion.py", "ar.py"}
+_UNIRL_CLASS = r"\bunirl\.models\.types\.(bundle|pipeline)\b"
 _CHECKOUT_MARKS = {"verl-omni": "verl_omni/pipelines/__init__.py", "unirl": "unirl/models/__init__.py"}
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _SEARCHED_CHARACTERS = 1 << 22
@@ -96,12 +97,15 @@ def _host_of(folder: Path, files: set[str], nested: bool) -> Host | None:
 
 def _is_unirl_package(folder: Path, files: set[str]) -> bool:
     layout = files & _UNIRL_FILES
-    if len(layout) < 2 or not layout & _UNIRL_CORE_FILES:
+    if not layout & _UNIRL_CORE_FILES:
         return False
     module = _at(folder, "unirl").module
     if module.startswith("unirl."):
         # UniRL's protocols and engines use the same file names.
         return module == f"unirl.models.{folder.name}" and folder.name != "types"
+    if len(layout) == 1:
+        # Such as a bundle for another package's pipeline. A script that only uses a model is no package.
+        return "__init__.py" in files and any(re.search(_UNIRL_CLASS, _source(folder / name)) for name in layout)
     return layout >= _UNIRL_CORE_FILES | {"conditions.py"} or any("unirl" in _source(folder / name) for name in layout)
 
 

@@ -26,6 +26,7 @@ def write(root, files):
         ({"__init__.py": "if True:\n    base.VllmOmniPipelineBase.register('A')(Rollout)"}, "verl-omni"),
         ({"diffusers_training_adapter.py": "", "inner/__init__.py": REGISTERS}, "verl-omni"),
         ({"bundle.py": "from unirl.models import types", "pipeline.py": ""}, "unirl"),
+        ({"__init__.py": "", "bundle.py": "from unirl.models.types.bundle import Bundle"}, "unirl"),
         ({"conditions.py": "import unirl", "pipeline.py": "def broken(:"}, "unirl"),
     ],
 )
@@ -45,6 +46,7 @@ def test_a_package_is_found_however_broken(tmp_path, files, host):
         {"__init__.py": "", "test_adapter.py": REGISTERS},
         {"__init__.py": "def later():\n    DiffusionModelBase.register('A')"},
         {"pipeline.py": "import diffusers", "config.py": ""},
+        {"__init__.py": "", "pipeline.py": "from unirl.models.sd3 import SD3Pipeline"},
         {".hidden/diffusers_training_adapter.py": ""},
         {"build/lib/pkg/diffusers_training_adapter.py": ""},
         {"env/pyvenv.cfg": "", "env/src/pkg/diffusers_training_adapter.py": ""},
@@ -81,6 +83,11 @@ def test_links_and_overlapping_paths_give_each_package_once(tmp_path):
 def test_the_packages_of_an_installed_unirl():
     packages = {package.module: package for package in find_packages([Path(find_spec("unirl").origin).parent])}
 
-    assert {"unirl.models.sd3", "unirl.models.qwen3", "unirl.models.flux2_klein"} <= packages.keys()
+    assert {
+        "unirl.models.sd3",
+        "unirl.models.qwen3",
+        "unirl.models.qwen3_moe",
+        "unirl.models.flux2_klein",
+    } <= packages.keys()
     assert "unirl.models.types" not in packages
     assert {package.checkout for package in packages.values()} == {None}
