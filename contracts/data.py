@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 from itertools import takewhile
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,6 +16,7 @@ from PIL import Image
 
 from adapterkit.contracts.cases import Case
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
+from adapterkit.errors import CannotRun
 from adapterkit.hosts.policy import TransportError
 from adapterkit.project import dataset
 from adapterkit.project.dataset import BadRow, Record, Table
@@ -31,16 +33,21 @@ MOST_PIXELS = 1 << 21
 """A larger image is probed at this area: it already takes thousands of tokens."""
 
 
-def _table(subject: Subject) -> Table:
+def _needs_data(subject: Subject) -> Path:
     if subject.data is None:
         raise NotApplicable("no --data file was given")
-    return Table(subject.data)
+    return subject.data
 
 
-def _check_rows(table: Table, fault: str, check: Callable[[Record], object]) -> None:
+def _table(subject: Subject) -> Table:
+    return Table(_needs_data(subject))
+
+
+def _check_rows(subject: Subject, fault: str, check: Callable[[Record], object]) -> None:
     """Fail if `check` raises `BadRow` for any row, and show the first few."""
-    count, shown = 0, []
+    table, count, shown = _table(subject), 0, []
     for index, record in enumerate(table):
+        subject.report_progress(f"row {index:,} of {len(table):,}")
         try:
             check(record)
         except BadRow as error:
@@ -77,7 +84,7 @@ def schema(subject: Subject) -> None:
         if not isinstance(record.get("extra_info") or {}, dict):
             raise BadRow(f"`extra_info` must be a dictionary, not {record['extra_info']!r:.80}")
 
-    _check_rows(table, "a column holds the wrong kind of value", check)
+    _check_rows(subject, "a column holds the wrong kind of value", check)
 
 
 @contract(
@@ -93,12 +100,14 @@ def images(subject: Subject) -> None:
     """
     table = _table(subject)
     subject.needs_images()
-    _check_rows(table, "an image is broken", lambda row: [*map(dataset.decode_image, dataset.image_entries(row))])
+    _check_rows(subject, "an image is broken", lambda row: [*map(dataset.decode_image, dataset.image_entries(row))])
     policy, recipe = subject.verl, subject.policy.model.recipe
     if policy.adapters.agent_loop and not recipe.image_label:
         row = dataset.as_row(table[0], recipe)
         try:
             policy.agent.request(row, policy.sampling_params(Case().sampling(recipe), 0))
+        except CannotRun:
+            raise
         except Exception as error:
             message = f"the package's agent loop cannot read the images as {table.path.name} holds them"
             raise Violation(message, f"row 0: {type(error).__name__}: {error}") from error
@@ -111,7 +120,7 @@ def placeholders(subject: Subject) -> None:
     The dataset class asserts it, row by row, during training. Where the encoder sees no image, a placeholder is read
     as text.
     """
-    table = _table(subject)
+    _needs_data(subject)
     sees_images = bool(subject.policy.model.recipe.image_label)
 
     def check(record: Record) -> None:
@@ -121,7 +130,7 @@ def placeholders(subject: Subject) -> None:
                 if (found := sum(message["content"].count(placeholder) for message in chat)) != wanted:
                     raise BadRow(f"`{column}` has {found} {placeholder}, and needs {wanted}")
 
-    _check_rows(table, "the placeholders do not match the images", check)
+    _check_rows(subject, "the placeholders do not match the images", check)
 
 
 @contract("data-template", remedy=CONVERT, after=("data-placeholders",), hosts=VERL_OMNI)
@@ -130,7 +139,8 @@ def template(subject: Subject) -> None:
 
     The pipeline cuts its template off by a count of tokens, so another one silently changes what the policy is asked.
     """
-    table, recipe, agent = _table(subject), subject.policy.model.recipe, subject.verl.agent
+    _needs_data(subject)
+    recipe, agent = subject.policy.model.recipe, subject.verl.agent
     templater = agent.model_config.get_processor()
     markers = [marker for marker in agent.model_config.tokenizer.get_added_vocab() if len(marker) > 3]
     system = [] if recipe.system_message is None else [{"role": "system", "content": recipe.system_message}]
@@ -151,7 +161,7 @@ def template(subject: Subject) -> None:
             if chat != expected and render(chat) != render(expected):
                 raise BadRow(f"`{column}` {_first_difference(render(expected), render(chat))}")
 
-    _check_rows(table, "a prompt is not in the model's template", check)
+    _check_rows(subject, "a prompt is not in the model's template", check)
 
 
 def _first_difference(expected: str, actual: str) -> str:
@@ -173,7 +183,7 @@ def aspect_ratios(subject: Subject) -> None:
     length, such as 2:1 and 1:2, are worse: the batch shares one sample's positions. What counts is the size that
     arrives: for a processor, the dataset class rounds each side to whole image tokens.
     """
-    table = _table(subject)
+    _needs_data(subject)
     subject.needs_images()
 
     def sizes(record: Record) -> tuple[tuple[int, int], ...]:
@@ -184,7 +194,7 @@ def aspect_ratios(subject: Subject) -> None:
             raise BadRow(f"the dataset class refuses an image: {error}") from error
 
     counts: Counter[tuple[tuple[int, int], ...]] = Counter()
-    _check_rows(table, "an image is broken", lambda record: counts.update([sizes(record)]))
+    _check_rows(subject, "an image is broken", lambda record: counts.update([sizes(record)]))
     if len(counts) < 2:
         return
     usual, any_size = counts.most_common(1)[0][0], _evens_out_sizes(subject)
@@ -199,7 +209,7 @@ def aspect_ratios(subject: Subject) -> None:
             shown = [" and ".join(f"{width}x{height}" for width, height in each) or "none" for each in (own, usual)]
             raise BadRow(f"its images arrive as {shown[0]}, and most as {shown[1]}")
 
-    _check_rows(table, "the images cannot share a batch with those of the other rows", check)
+    _check_rows(subject, "the images cannot share a batch with those of the other rows", check)
 
 
 def _probe(subject: Subject, *rows: Row) -> torch.Tensor:
@@ -230,7 +240,8 @@ def prompt_length(subject: Subject) -> None:
 
     Most pipelines cut a long prompt without a word, and the reward then judges what the policy was never asked for.
     """
-    table, recipe = _table(subject), subject.policy.model.recipe
+    _needs_data(subject)
+    recipe = subject.policy.model.recipe
     tokenizer = subject.verl.agent.model_config.tokenizer
     _probe(subject, *Case().rows(recipe))  # What fails with any prompt is not the fault of a long one.
 
@@ -249,11 +260,12 @@ def prompt_length(subject: Subject) -> None:
             example = as_tokenized(text), areas
             examples[length(text)] = max(examples.get(length(text), example), example, key=lambda each: sum(each[1]))
 
-    _check_rows(table, "a row is broken", collect)
+    _check_rows(subject, "a row is broken", collect)
     lengths = sorted(examples)
     most = max(recipe.max_sequence_length, recipe.max_prompt_embed_length or 0)
 
     def is_cut(tokens: int) -> bool:
+        subject.report_progress(f"a prompt of {tokens:,} tokens")
         # Far past every limit, there is no need to ask, and the text encoder might take minutes.
         return tokens > 4 * most or not _end_matters(subject, *examples[tokens])
 
@@ -266,7 +278,7 @@ def prompt_length(subject: Subject) -> None:
             if length(text) >= shortest_cut:
                 raise BadRow(f"`{column}` has at least {length(text)} tokens of its own, and ends {text[-40:]!r}")
 
-    _check_rows(table, "a prompt is too long, so it is truncated or refused", check)
+    _check_rows(subject, "a prompt is too long, so it is truncated or refused", check)
 
 
 def _end_matters(subject: Subject, text: str, areas: tuple[int, ...]) -> bool:
@@ -278,6 +290,8 @@ def _end_matters(subject: Subject, text: str, areas: tuple[int, ...]) -> bool:
     stem = text.rstrip()[:-1]
     try:
         one, other = (_probe(subject, dataclasses.replace(row, prompt=stem + end)) for end in "ab")
+    except (CannotRun, MemoryError):
+        raise
     except Exception:  # A short prompt ran, so the length is the cause, whatever the error says.
         return False
     return not torch.equal(one, other)

@@ -37,6 +37,8 @@ class Subject:
         self.keys: set[tuple[str, str]] = set()
         self.refused: list[str] = []
         """A line for each thing that the package refused while the current contract ran. The report lists them."""
+        self.report_progress: Callable[[str], None] = lambda note: None
+        """Call it as long work moves on, with a note such as "row 7 of 900". The time limit then starts again."""
         self.stock = Stock(self)
         self.shrunk = 0
         self.glancing = False
@@ -80,6 +82,7 @@ class Subject:
         return cases.drawn(self.seed, self.examples)
 
     def trial(self, case: Case) -> Trial:
+        self.report_progress(f"{len(self._trials)} cases tried")
         if case not in self._trials:
             self._trials[case] = Trial(self, case, self.policy)
         return self._trials[case]

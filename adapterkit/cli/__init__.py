@@ -17,7 +17,7 @@ from adapterkit.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (new.new, verify.verify, train.train, tiny.tiny, explain.explain):
-    app.command()(command)
+    app.command(cls=verify.Command if command is verify.verify else None)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,11 +1,13 @@
 """`adapterkit verify`."""
 
+from argparse import ArgumentParser
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from adapterkit.errors import CannotRun
 from adapterkit.verify.options import Options
@@ -16,6 +18,25 @@ class Format(str, Enum):
     json = "json"
     junit = "junit"
     github = "github"
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing and "--help" not in args:
+            _withdraw_last_report(args)
+        return super().parse_args(ctx, args)
+
+
+def _withdraw_last_report(args: list[str]) -> None:
+    """Before the arguments are checked, so that a mistake in them leaves no earlier verdict in `--output`."""
+    from adapterkit.verify.destination import Destination
+
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--format", nargs="?")
+    parser.add_argument("--output", nargs="?", type=Path)
+    given, _ = parser.parse_known_args(args)
+    format = given.format if given.format in Format.__members__ else Format.text.value
+    Destination(format, given.output, Options()).withdraw("verify did not start: see its standard error")
 
 
 def verify(
@@ -38,7 +59,8 @@ def verify(
     case: Annotated[str | None, Option(metavar="TEXT", help="Replay the one case that a failure printed.")] = None,
     device: Annotated[str, Option(metavar="cpu|cuda", help="Where the models run.")] = Options.device,
     timeout: Annotated[
-        float | None, Option(metavar="SECONDS", help="When a contract counts as hung. Default: 60, and 2 per example.")
+        float | None,
+        Option(metavar="SECONDS", help="How long a contract may make no progress. Default: 60, and 2 per example."),
     ] = None,
     require_real_host: Annotated[
         bool, Option("--require-real-host", help="Never use the embedded VeRL-Omni host.")

@@ -4,7 +4,9 @@ import os
 import signal
 import sys
 import tempfile
+import time
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,6 +22,8 @@ from adapterkit.verify import outcome
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
 from adapterkit.verify.progress import Task
+
+_NOTE_SECONDS = 0.1
 
 
 def serve(package: Package, options: Options, scratch: Path, parent: Connection, output: int, dump: int) -> None:
@@ -46,7 +50,7 @@ def serve(package: Package, options: Options, scratch: Path, parent: Connection,
                 hosts.preload([package], options.device, options.require_real_host)
                 hosts.import_host(package)
                 subject = Subject(setup, options.seed, options.examples or DEFAULT_EXAMPLES, options.case, options.data)
-            subject.glancing = task.glance
+            subject.glancing, subject.report_progress = task.glance, _progress_sender(parent)
             CONTRACTS[task.contract].check(subject)
             result = Outcome("passed")
         except BaseException as error:
@@ -61,6 +65,18 @@ def serve(package: Package, options: Options, scratch: Path, parent: Connection,
             result = replace(result, refused=tuple(dict.fromkeys(subject.refused)))
             subject.refused.clear()
         parent.send(result)
+
+
+def _progress_sender(parent: Connection) -> Callable[[str], None]:
+    worker, next_time = os.getpid(), 0.0
+
+    def send(note: str) -> None:
+        nonlocal next_time
+        if time.monotonic() >= next_time and os.getpid() == worker:
+            next_time = time.monotonic() + _NOTE_SECONDS
+            parent.send(str(note))
+
+    return send
 
 
 def _detach(output: int) -> None:

@@ -14,7 +14,7 @@ def run(paths: Sequence[Path], options: Options, format: str, output: Path | Non
     started = time.monotonic()
     if watching and format != "text" and not output:
         raise CannotRun(f"--watch prints text as it goes, so --format {format} needs --output FILE")
-    with Destination(format, output) as destination:
+    with Destination(format, output, options) as destination:
         destination.show_status("Loading the libraries")
         with fast_imports():
             from adapterkit.verify.runner import verify
@@ -22,6 +22,6 @@ def run(paths: Sequence[Path], options: Options, format: str, output: Path | Non
 
         if watching:
             Watch(paths, options, destination).run()
-        report = verify(paths, options, started, destination.show_status)
+        report = verify(paths, options, started, destination.show_progress)
         destination.deliver(report)
     return report.exit_code

@@ -10,6 +10,7 @@ from typing import Literal
 from adapterkit.contracts import NotApplicable, Violation
 from adapterkit.errors import CannotRun
 from adapterkit.project import frames
+from adapterkit.project.dependencies import missing_dependency
 from adapterkit.project.frames import Frame
 from adapterkit.project.package import Package
 from adapterkit.verify.unique_key import Key
@@ -29,6 +30,8 @@ class Outcome:
     signature: Hashable = None
     """Equal for failures that are one and the same exception, hang or crash."""
     blocked_by: str | None = None
+    remedy: str = ""
+    """For a failure to which the contract's own remedy does not apply."""
     output: str = ""
     seconds: float = 0.0
     description: str | None = None
@@ -41,6 +44,8 @@ def of_exception(error: BaseException, package: Package, full_trace: bool) -> Ou
         return Outcome("not applicable", str(error))
     if isinstance(error, CannotRun):
         return Outcome("cannot run", str(error))
+    if missing := missing_dependency(error, package):
+        return Outcome("cannot run", missing)
     outcome = _of_violation(error, package) if isinstance(error, Violation) else _of_raised(error, package)
     outcome = replace(outcome, message=_clipped(outcome.message), evidence=_clipped(outcome.evidence))
     if full_trace:

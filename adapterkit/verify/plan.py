@@ -4,7 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cache
 from importlib import import_module
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from adapterkit.contracts import CONTRACTS, Contract
 from adapterkit.contracts.cases import Case
+from adapterkit.contracts.properties import Property
 from adapterkit.errors import CannotRun
 from adapterkit.project.dataset import Table
 from adapterkit.project.discovery import find_packages
@@ -48,7 +49,31 @@ def plan(paths: Sequence[Path], options: Options) -> list[Job]:
             jobs.append(Job(package.name if names[package.name] == 1 else shorten(package.path), package, selected))
     if not jobs:
         raise CannotRun("nothing to check: --select and --ignore leave no contract for these packages")
+    _refuse_unused(jobs, options)
     return jobs
+
+
+def narrowed(options: Options, ids: Sequence[str]) -> Options:
+    """The options that run only these contracts, without those that none of them reads."""
+    own = not _defined_in("adapterkit").issuperset(ids)  # A project's own contracts may read either.
+    reads_data = own or not _defined_in("adapterkit.contracts.data").isdisjoint(ids)
+    reads_case = own or any(isinstance(CONTRACTS[id].check, Property) for id in ids)
+    data, case = options.data if reads_data else None, options.case if reads_case else None
+    return replace(options, select=tuple(ids), ignore=(), data=data, case=case)
+
+
+def _refuse_unused(jobs: Sequence[Job], options: Options) -> None:
+    """A run that passes must not seem to vouch for something that it never looked at."""
+    selected = [id for job in jobs for id in job.contracts]
+    for id in options.select:
+        if id not in selected and id not in options.ignore:
+            raise CannotRun(f"--select: {id} applies to none of these packages")
+    if narrowed(options, selected).case != options.case:
+        raise CannotRun("--case would go unused: none of the selected contracts runs on cases")
+    for job in jobs:
+        if narrowed(options, job.contracts).data != options.data:
+            why = "no data-* contract is selected" if job.package.host == "verl-omni" else "it is a UniRL package"
+            raise CannotRun(f"--data checks VeRL-Omni's parquet files, and would go unused for {job.name}: {why}")
 
 
 def _refuse_bad_input(packages: Sequence[Package], options: Options) -> None:

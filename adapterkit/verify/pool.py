@@ -18,6 +18,7 @@ MAX_WORKERS = 4
 
 _TICK_SECONDS = 0.05
 _PROBE_SECONDS = 1.0
+_HANG_REMEDY = "Find what the code waits for. If it is only slow, raise --timeout."
 
 Place = tuple[str, str]
 """A file and a function of the user's. Both are empty for anywhere in the libraries."""
@@ -49,6 +50,8 @@ def run(progresses: Sequence[Progress], options: Options) -> Generator[list[Prog
                 if outcome := seat.worker.poll() or _stop_if_hung(seat, hangs, options.time_limit):
                     _advance(seat, outcome, seats)
                     moved.append(seat.progress)
+                elif seat.worker.note:
+                    seat.progress.notes[seat.worker.task.contract] = seat.worker.note
             yield moved
     finally:
         with uninterrupted():
@@ -91,12 +94,15 @@ def _advance(seat: _Seat, outcome: Outcome, seats: list[_Seat]) -> None:
 def _stop_if_hung(seat: _Seat, hangs: dict[tuple[Progress, Place], str], timeout: float) -> Outcome | None:
     """Wait out a hang once. After that, stop a worker that two looks in a row find in the same function."""
     worker, progress = seat.worker, seat.progress
-    if worker.seconds > timeout:
+    if worker.quiet_seconds > timeout:
         outcome = worker.abandon(f"hung: no result within {timeout:g} s (--timeout)")
         place = _place(outcome.place)
-        hangs.setdefault((progress, place), worker.task.contract)
-        return replace(outcome, signature=place)
-    if any(hung is progress for hung, _ in hangs) and worker.seconds > (seat.probes + 1) * _PROBE_SECONDS:
+        if worker.task.contract not in worker.package.known_failures:
+            hangs.setdefault((progress, place), worker.task.contract)
+        return replace(outcome, signature=place, remedy=_HANG_REMEDY)
+    if worker.quiet_seconds < _PROBE_SECONDS:
+        seat.probes, seat.last_seen = 0, None
+    if any(hung is progress for hung, _ in hangs) and worker.quiet_seconds > (seat.probes + 1) * _PROBE_SECONDS:
         place, before = _place(frames.culprit(worker.stack(), worker.package)), seat.last_seen
         seat.probes, seat.last_seen = seat.probes + 1, place
         if place == before and (progress, place) in hangs:

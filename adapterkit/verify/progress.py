@@ -1,6 +1,6 @@
 """One package's way through its contracts: what is left, who may run it, and what has come of the rest."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from adapterkit.contracts import CONTRACTS
@@ -26,8 +26,8 @@ class Progress:
         self.keys: set[Key] = set()
         self.trials_holder: object = None
         """The worker that holds the shared rollouts."""
-        self.stopped = False
-        """Whether the package does not import or cannot be run, so that no contract is worth starting."""
+        self.notes: dict[str, str] = {}
+        """What each running contract last said of its progress."""
 
     def lanes(self) -> int:
         """How many more workers could be kept busy."""
@@ -51,6 +51,7 @@ class Progress:
 
     def record(self, task: Task, outcome: Outcome) -> None:
         id = task.contract
+        self.notes.pop(id, None)
         if task.glance and outcome.kind in ("passed", "not applicable"):
             return
         if id in self.pending:
@@ -59,13 +60,26 @@ class Progress:
             self.outcomes[id] = outcome
         self.description = self.description or outcome.description
         self.keys |= outcome.keys
-        if outcome.kind == "cannot run" or (id == IMPORTS and outcome.kind == "failed"):
-            self.stopped = True
-            self.pending.clear()
+        if outcome.kind == "cannot run":
+            self._give_up(self._following(id), Outcome("cannot run", outcome.message))
+        elif id == IMPORTS and outcome.kind == "failed":
+            self._give_up(self._following(id), Outcome("blocked", blocked_by=id))
 
     def block_after(self, lost: str) -> None:
-        """Do not start what would only hang or crash as `lost` did."""
-        for id in list(self.pending):
-            if lost in causes(id) or (CONTRACTS[id].shares_trials and CONTRACTS[lost].shares_trials):
-                self.pending.remove(id)
-                self.outcomes[id] = Outcome("blocked", blocked_by=lost)
+        """Do not start what would only hang or crash as `lost` did. If that is known, each must answer for itself."""
+        if lost not in self.job.package.known_failures:
+            sharing = [id for id in self.pending if CONTRACTS[id].shares_trials and CONTRACTS[lost].shares_trials]
+            self._give_up({*self._following(lost), *sharing}, Outcome("blocked", blocked_by=lost))
+
+    def _following(self, cause: str) -> list[str]:
+        return [id for id in self.pending if cause in causes(id)]
+
+    def _give_up(self, ids: Collection[str], fate: Outcome) -> None:
+        self.pending = [id for id in self.pending if id not in ids]
+        self.outcomes |= dict.fromkeys(ids, fate)
+
+
+def status(progresses: Sequence[Progress]) -> str:
+    left = sum(id not in each.outcomes for each in progresses for id in each.job.contracts)
+    notes = [f"{id}: {note}" for each in progresses for id, note in each.notes.items()]
+    return "; ".join([f"Checking: {left} contracts to go", *notes])

@@ -40,7 +40,7 @@ def collectors(session: pytest.Session) -> list[PackageCollector]:
     given = config.args if config.args_source is pytest.Config.ArgsSource.ARGS else ["."]
     paths = [Path(argument.partition("::")[0]) for argument in given]
     try:
-        options = Options(model=config.option.adapterkit_model, seed=config.option.adapterkit_seed)
+        options = Options(model=config.option.adapterkit_model, seed=config.option.adapterkit_seed or 0)
         checks = testing.collect(list(filter(holds_package, paths)) or paths, options)
     except CannotRun as error:
         raise pytest.UsageError(str(error)) from error

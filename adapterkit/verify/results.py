@@ -30,7 +30,7 @@ class Result:
     """The end of what was printed while the contract ran."""
     reproduce: str = ""
     blocked_by: str | None = None
-    """The failed contract that this one is folded under."""
+    """The failed contract that this one's failure is folded under, or that kept it from running."""
     reason: str | None = None
     """Why pyproject.toml accepts this known failure, or exempts the package."""
     error: bool = False
@@ -65,25 +65,34 @@ class Report:
     seed: int
     device: str
     seconds: float
+    stopped: str | None = None
+    """Why the run gave no verdict. It then has no packages."""
 
     @property
     def results(self) -> list[Result]:
         return [result for package in self.packages for result in package.results]
 
     @property
+    def no_verdict(self) -> str | None:
+        """Why nothing was checked, if no result says so."""
+        if all(result.status == "skipped" and not result.error for result in self.results):
+            return self.stopped or "nothing was checked: every selected contract was skipped"
+        return None
+
+    @property
     def errors(self) -> list[str]:
         """What could not be run, with each cause given once."""
+        if self.no_verdict:
+            return [self.no_verdict]
         packages: dict[str, dict[str, None]] = {}
         for result in self.results:
             if result.error:
                 packages.setdefault(result.message, {})[result.package] = None
-        if not packages and all(result.status == "skipped" for result in self.results):
-            return ["nothing was checked: every selected contract was skipped"]
         return [f"{', '.join(names)}: {message}" for message, names in packages.items()]
 
     @property
     def exit_code(self) -> int:
-        if all(result.status == "skipped" for result in self.results):
+        if self.no_verdict:
             return 2
         return max(package.exit_code for package in self.packages)
 
@@ -111,4 +120,5 @@ class Report:
             PackageReport(**package, results=tuple(result for result in results if result.package == package["name"]))
             for package in document["packages"]
         )
-        return cls(packages, document["seed"], document["device"], document["seconds"])
+        stopped = None if packages else document["errors"][0]
+        return cls(packages, document["seed"], document["device"], document["seconds"], stopped)

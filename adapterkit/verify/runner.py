@@ -12,7 +12,7 @@ from adapterkit.verify import pool
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
 from adapterkit.verify.plan import IMPORTS, plan
-from adapterkit.verify.progress import Progress, Task
+from adapterkit.verify.progress import Progress, Task, status
 from adapterkit.verify.results import Report
 from adapterkit.verify.verdicts import judge
 
@@ -21,16 +21,15 @@ def verify(
     paths: Sequence[Path],
     options: Options,
     started: float | None = None,
-    show_status: Callable[[str], None] = lambda status: None,
+    show_progress: Callable[[str], None] = lambda line: None,
 ) -> Report:
     """Check every package under `paths`. Call this only in a process that has not yet computed with torch."""
     started = started or time.monotonic()
     progresses = [Progress(job) for job in plan(paths, options)]
     preload(progresses, options)
     with closing(pool.run(progresses, options)) as steps:
-        for moved in steps:
-            if moved:
-                show_status(f"Checking: {sum(len(each.pending) for each in progresses)} contracts to go")
+        for _ in steps:
+            show_progress(status(progresses))
     return conclude(progresses, options, started)
 
 

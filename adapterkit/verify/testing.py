@@ -16,7 +16,7 @@ import pytest
 
 from adapterkit.terminal import printable
 from adapterkit.verify.options import Options
-from adapterkit.verify.plan import plan
+from adapterkit.verify.plan import narrowed, plan
 from adapterkit.verify.reports import text
 from adapterkit.verify.results import PackageReport, Report
 
@@ -33,6 +33,8 @@ class Check:
 
 
 _VERDICTS = pytest.StashKey[dict[Check, PackageReport | str]]()
+_SHOWN = pytest.StashKey[set[Check]]()
+"""The checks whose own tests have failed the session."""
 
 
 def contract_tests(
@@ -76,14 +78,18 @@ def run(item: pytest.Item) -> None:
     package = verdicts[check]
     if isinstance(package, str):
         pytest.fail(package, pytrace=False)
-    results = {result.id: result for result in package.results}
-    result = results[check.id]
+    result = next(each for each in package.results if each.id == check.id)
     item.user_properties.append(("adapterkit", package.description))
-    if result.blocked_by and replace(check, id=result.blocked_by) not in verdicts:
-        result = results[result.blocked_by]  # no test of this session would show it
-    if result.status == "failed":
-        header = text.header(package, check.options.device, check.options.seed)
-        pytest.fail(f"{text.failure(result, package)}\n\n{header}", pytrace=False)
+    shown = item.session.stash.setdefault(_SHOWN, set())
+    if result.status == "failed" and not item.get_closest_marker("xfail"):
+        shown.add(check)
+    for failure in (each for each in package.results if each.status == "failed"):
+        its_check = replace(check, id=failure.id)
+        # The test of the headline may be deselected, skipped or expected to fail, and `imports` may have no test.
+        unseen_headline = failure.id == result.blocked_by and its_check not in shown
+        if failure is result or unseen_headline or its_check not in verdicts:
+            header = text.header(package, check.options.device, check.options.seed)
+            pytest.fail(f"{text.failure(failure, package)}\n\n{header}", pytrace=False)
     if result.error:
         pytest.fail(f"could not run: {printable(result.message)}", pytrace=False)
     if result.status == "known":
@@ -99,11 +105,14 @@ def _checks_of(item: pytest.Item) -> list[Check]:
 def _verify(checks: Sequence[Check]) -> dict[Check, PackageReport | str]:
     """The report on each check's package, or why there is none."""
     folder = checks[0].folder
-    options = replace(checks[0].options, select=tuple(dict.fromkeys(check.id for check in checks)))
+    options = narrowed(checks[0].options, list(dict.fromkeys(check.id for check in checks)))
     paths = dict.fromkeys(str(check.package) for check in checks)
     command = [sys.executable, "-m", "adapterkit", "verify", *paths, *options.arguments(), "--format", "json"]
     finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if not finished.stdout:
         return dict.fromkeys(checks, f"adapterkit verify exited with {finished.returncode}: {finished.stderr.strip()}")
-    packages = {folder / package.path: package for package in Report.from_json(finished.stdout).packages}
+    report = Report.from_json(finished.stdout)
+    if report.no_verdict:
+        return dict.fromkeys(checks, report.no_verdict)
+    packages = {folder / package.path: package for package in report.packages}
     return {check: packages[check.package] for check in checks}

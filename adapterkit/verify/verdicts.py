@@ -2,7 +2,7 @@
 
 import linecache
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from adapterkit.project.frames import Frame
 from adapterkit.verify import unique_key
 from adapterkit.verify.options import Options
 from adapterkit.verify.outcome import Outcome
-from adapterkit.verify.plan import IMPORTS, Job, causes, shorten
+from adapterkit.verify.plan import Job, causes, narrowed, shorten
 from adapterkit.verify.progress import Progress
 from adapterkit.verify.results import PackageReport, Result
 
@@ -26,18 +26,17 @@ def judge(progress: Progress, everyone: Sequence[Progress], options: Options) ->
     """The package's results so far."""
     job = progress.job
     outcomes = _in_order(progress)
-    rivals = unique_key.rivals(job.name, {each.job.name: each.keys for each in everyone})
-    if rivals and outcomes.get(unique_key.ID, Outcome("blocked")).kind == "passed":
-        clashes = (f"{name} also registers {key}" for name, key in rivals.items())
-        outcomes[unique_key.ID] = Outcome("failed", "; ".join(clashes))
-    rival_paths = [each.job.package.path for each in everyone if each.job.name in rivals]
+    rivals = _rivals(progress, everyone)
+    if unique_key.ID in outcomes:
+        outcomes[unique_key.ID] = _among_rivals(outcomes[unique_key.ID], progress, rivals)
+    rival_paths = [each.job.package.path for each in rivals]
 
     results = []
     for id, outcome in outcomes.items():
         paths = [job.package.path, *(rival_paths if id == unique_key.ID else [])]
-        result = _result(job, id, outcome, _headline(id, outcomes))
+        result = _result(job, id, outcome, _headline(id, outcomes, job.package.known_failures))
         if result.status in ("failed", "known"):
-            result = replace(result, reproduce=_command(paths, replace(options, select=(id,), ignore=()), outcome))
+            result = replace(result, reproduce=_command(paths, options, id, outcome))
         if id in job.contracts or result.status in ("failed", "known"):
             results.append(result)
     description = progress.description or f"host {job.package.host} | no model was loaded"
@@ -45,38 +44,58 @@ def judge(progress: Progress, everyone: Sequence[Progress], options: Options) ->
 
 
 def _in_order(progress: Progress) -> dict[str, Outcome]:
-    """The outcomes in the registry's order. What never ran shares the fate of what stopped the package."""
-    outcomes = dict(progress.outcomes)
-    if progress.stopped:
-        refusal = next((each for each in outcomes.values() if each.kind == "cannot run"), None)
-        fate = Outcome("cannot run", refusal.message) if refusal else Outcome("blocked", blocked_by=IMPORTS)
-        outcomes = dict.fromkeys(progress.job.contracts, fate) | outcomes
+    """The outcome of every selected contract, in the registry's order."""
+    outcomes = dict.fromkeys(progress.job.contracts, Outcome("cannot run", "it never ran")) | progress.outcomes
     comparisons = [id for id in COMPARISONS if id in outcomes]
     if {outcomes[id].kind for id in comparisons} == {"not applicable"} and _all_comparisons_selected(progress.job):
-        reason = outcomes[comparisons[0]].message
-        outcomes[comparisons[0]] = Outcome("cannot run", f"rollout and replay were never compared: {reason}")
+        reason = f"rollout and replay were never compared: {outcomes[comparisons[0]].message}"
+        outcomes[comparisons[0]] = replace(outcomes[comparisons[0]], kind="cannot run", message=reason)
     return {id: outcomes[id] for id in CONTRACTS if id in outcomes}
+
+
+def _rivals(progress: Progress, everyone: Sequence[Progress]) -> dict[Progress, unique_key.Key]:
+    """The other packages of the run that register one of this package's keys, each with such a key."""
+    return {
+        other: key
+        for other in everyone
+        if other is not progress
+        and (key := unique_key.shared_key(progress.job.package, progress.keys, other.job.package, other.keys))
+    }
+
+
+def _among_rivals(outcome: Outcome, progress: Progress, rivals: Mapping[Progress, unique_key.Key]) -> Outcome:
+    """The outcome of `unique-key`, given the other packages of the run."""
+    clashes = [
+        f"{rival.job.name} also registers {key}"
+        for rival, key in rivals.items()
+        if not unique_key.came_first(progress.job.package.module, rival.job.package.module)
+    ]
+    if outcome.kind == "passed" and clashes:
+        return Outcome("failed", "; ".join(clashes))
+    displaced = outcome.kind == "not applicable" and progress.keys
+    if displaced and not rivals:  # The package at fault is not in this run, to fail it.
+        return replace(outcome, kind="cannot run")
+    return outcome
 
 
 def _all_comparisons_selected(job: Job) -> bool:
     return all(id in job.contracts for id in COMPARISONS if id in CONTRACTS and job.package.host in CONTRACTS[id].hosts)
 
 
-def _headline(id: str, outcomes: Mapping[str, Outcome]) -> str:
+def _headline(id: str, outcomes: Mapping[str, Outcome], known: Collection[str]) -> str:
     """The contract whose failure this one's is reported under: itself, if nothing else explains it."""
     seen = [id]
-    while (cause := _explanation(seen[-1], outcomes)) and cause not in seen:
+    while (cause := _explanation(seen[-1], outcomes, known)) and cause not in seen:
         seen.append(cause)
-    headline = seen[-1] if cause is None else min(seen[seen.index(cause) :], key=list(outcomes).index)
-    # Folded under a known failure, a second fault would pass unseen.
-    return id if outcomes[id].kind == "failed" and headline in CONTRACTS[id].despite else headline
+    return seen[-1] if cause is None else min(seen[seen.index(cause) :], key=list(outcomes).index)
 
 
-def _explanation(id: str, outcomes: Mapping[str, Outcome]) -> str | None:
+def _explanation(id: str, outcomes: Mapping[str, Outcome], known: Collection[str]) -> str | None:
+    """Known failures take no part in folding, so a failure is only ever folded under one that fails the run."""
     outcome = outcomes[id]
-    if outcome.kind != "failed":
+    failed = [other for other, each in outcomes.items() if each.kind == "failed" and other not in known]
+    if id not in failed:
         return outcome.blocked_by
-    failed = [other for other, each in outcomes.items() if each.kind == "failed"]
     explaining = causes(id)
     alike = [
         other
@@ -93,10 +112,15 @@ def _result(job: Job, id: str, outcome: Outcome, headline: str) -> Result:
     )
     known = package.known_failures.get(id)
     if headline != id:
-        return replace(result, message=f"blocked by {headline}", blocked_by=headline)
-    if outcome.kind == "cannot run":
+        result = replace(result, blocked_by=headline)
+        if outcome.kind == "failed":
+            return replace(result, message=f"fails too, and is folded under {headline}: {outcome.message}")
+        if headline not in package.known_failures:
+            return replace(result, message=f"blocked by {headline}")
+        result = replace(result, message=f"the known failure of {headline} keeps the other contracts from running")
+    if outcome.kind in ("cannot run", "blocked"):
         if package.exempt:
-            return replace(result, message=f"exempt: {package.exempt} ({outcome.message})", reason=package.exempt)
+            return replace(result, message=f"exempt: {package.exempt} ({result.message})", reason=package.exempt)
         return replace(result, error=True)
     if outcome.kind == "failed":
         return replace(_with_details(result, outcome), status="known" if known else "failed", reason=known)
@@ -123,7 +147,7 @@ def _with_details(result: Result, outcome: Outcome) -> Result:
         evidence=outcome.evidence,
         case=outcome.case,
         why=contract.why,
-        remedy=contract.remedy,
+        remedy=outcome.remedy or contract.remedy,
         traceback="\n".join(map(_describe, list(dict.fromkeys(outcome.stack))[-_SHOWN_FRAMES:])),
         output="\n".join(outcome.output.strip().splitlines()[-_SHOWN_OUTPUT_LINES:]),
     )
@@ -135,7 +159,7 @@ def _describe(frame: Frame) -> str:
     return f"{shorten(Path(frame.file))}:{frame.line}, in {frame.function}\n    {source}".rstrip()
 
 
-def _command(paths: Sequence[Path], options: Options, outcome: Outcome) -> str:
+def _command(paths: Sequence[Path], options: Options, id: str, outcome: Outcome) -> str:
     shown = [f"./{path}" if path.startswith("-") else path for path in map(shorten, paths)]
-    options = replace(options, case=outcome.case_argument or options.case)
+    options = narrowed(replace(options, case=outcome.case_argument or options.case), [id])
     return shlex.join(["adapterkit", "verify", *shown, *options.arguments()])

@@ -9,21 +9,25 @@ from pathlib import Path
 from typing import NoReturn
 
 from adapterkit.errors import CannotRun
+from adapterkit.project.discovery import find_packages
 from adapterkit.verify import pool
-from adapterkit.verify.destination import Destination, complain
+from adapterkit.verify.destination import UNFINISHED, Destination, complain
 from adapterkit.verify.options import Options
 from adapterkit.verify.plan import Job, plan
-from adapterkit.verify.progress import Progress
+from adapterkit.verify.progress import Progress, status
 from adapterkit.verify.reports import text
 from adapterkit.verify.results import PackageReport
 from adapterkit.verify.runner import conclude, preload
 from adapterkit.verify.saves import Saves
 from adapterkit.verify.verdicts import judge
 
+_RESTARTED = "ADAPTERKIT_WATCH_RESTARTED"
+
 
 class Watch:
     def __init__(self, paths: Sequence[Path], options: Options, destination: Destination) -> None:
         self.paths, self.options, self.destination = paths, options, destination
+        self.folder = Path.cwd()
         self.saves = Saves(paths, options.data)
         self.failing: set[tuple[str, str]] = set()
         """Each package's name, with each contract that has failed and not passed since."""
@@ -32,20 +36,40 @@ class Watch:
         self.shown: set[tuple[str, str]] = set()
 
     def run(self) -> NoReturn:
-        self._check(plan(self.paths, self.options), set())
+        if os.environ.pop(_RESTARTED, None):
+            self._try_pass(set())
+        else:
+            self._check(self._plan(), set())  # Bad input at the start is no reason to wait.
         while True:
             saved = self.saves.wait()
             self.destination.say("")
-            if not saved.isdisjoint(_loaded_files()):
+            self._try_pass(saved)
+
+    def _try_pass(self, saved: Set[Path]) -> None:
+        """Whatever is missing or wrong may be mended by the next save."""
+        try:
+            os.chdir(self.folder)  # It may have been removed and made again.
+            self._withdraw(UNFINISHED)
+            if not saved.isdisjoint(_loaded_paths()):
                 self._start_afresh()
-            try:
-                self._check(plan(self.paths, self.options), saved)
-            except CannotRun as error:
-                complain(str(error))
+            self._check(self._plan(), saved)
+        except (CannotRun, OSError) as error:
+            complain(str(error))
+            self._withdraw(str(error))
+
+    def _withdraw(self, reason: str) -> None:
+        """A report that went with its folder is not written again, since the folder may be on its way back."""
+        if self.destination.file and self.destination.file.exists():
+            self.destination.withdraw(reason)
+
+    def _plan(self) -> list[Job]:
+        """Each folder is watched before it is read, so that no save falls between the two."""
+        self.saves.renew()
+        self.saves.follow(find_packages(self.paths, self.options.model))
+        return plan(self.paths, self.options)
 
     def _check(self, jobs: Sequence[Job], saved: Set[Path]) -> None:
         """One pass, in the order in which news is likely. A save ends it, since the rest would judge old code."""
-        self.saves.follow([job.package for job in jobs])
         self.shown.clear()
         self.edited |= {job.name for job in jobs if any(file.is_relative_to(job.package.path) for file in saved)}
         progresses = [
@@ -76,11 +100,11 @@ class Watch:
 
     def _finish(self, group: Sequence[Progress], everyone: Sequence[Progress]) -> bool:
         """Check `group`, and show each failure as it comes. False if a save came first."""
-        self.destination.show_status("Checking")
         with closing(pool.run(group, self.options)) as steps:
             for moved in steps:
                 if self.saves.pending():
                     return False
+                self.destination.show_progress(status(group))
                 for progress in moved:
                     self._show_failures(judge(progress, everyone, self.options))
         return True
@@ -96,10 +120,14 @@ class Watch:
     def _start_afresh(self) -> NoReturn:
         self.destination.say("A module that stays loaded has changed, so the libraries load again.")
         self.destination.release()
+        os.environ[_RESTARTED] = "1"
         os.execv(sys.executable, [sys.executable, "-m", "adapterkit", *sys.argv[1:]])
 
 
-def _loaded_files() -> set[Path]:
+def _loaded_paths() -> set[Path]:
+    """The files of the modules that stay loaded, and the folders above them."""
     # Asking a lazy module for an attribute would import more.
     files = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
-    return {Path(file) for file in files if isinstance(file, str)}
+    paths = {Path(file) for file in files if isinstance(file, str)}
+    folders = {path.parent for path in paths}
+    return paths.union(folders, *(folder.parents for folder in folders))

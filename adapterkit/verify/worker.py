@@ -28,7 +28,9 @@ class Worker:
     def __init__(self, package: Package, options: Options) -> None:
         self.package = package
         self.task = Task("")
-        self._started = time.monotonic()
+        self.note = ""
+        """What the current contract last said of its progress."""
+        self._started = self._heard = time.monotonic()
         self._printed = b""
         self._scratch = Path(tempfile.mkdtemp(prefix="adapterkit-"))
         self._dump = os.open(self._scratch / "stack", os.O_RDWR | os.O_CREAT | os.O_APPEND)
@@ -50,8 +52,14 @@ class Worker:
         """How long the current contract has run."""
         return time.monotonic() - self._started
 
+    @property
+    def quiet_seconds(self) -> float:
+        """How long it has run since it last made progress."""
+        return time.monotonic() - self._heard
+
     def begin(self, task: Task) -> None:
-        self.task, self._started, self._printed = task, time.monotonic(), b""
+        self.task, self.note, self._printed = task, "", b""
+        self._started = self._heard = time.monotonic()
         with suppress(OSError):  # `poll` reports a worker that has died
             self.connection.send(task)
 
@@ -59,9 +67,12 @@ class Worker:
         """The current contract's outcome, if it has ended."""
         alive = self.alive
         self._read_output()
-        with suppress(EOFError, OSError):
-            if self.connection.poll():
-                return self._complete(self.connection.recv())
+        with suppress(EOFError, OSError):  # the worker has died, which is reported below
+            while self.connection.poll():
+                message = self.connection.recv()
+                if isinstance(message, Outcome):
+                    return self._complete(message)
+                self.note, self._heard = message, time.monotonic()
         if alive:
             return None
         how = processes.how_it_ended(self._process.exitcode or 0)

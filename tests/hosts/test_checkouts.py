@@ -34,14 +34,13 @@ class Checkout:
         source = Path(find_spec(host).origin).parent
         shutil.copytree(source, root / host, ignore=shutil.ignore_patterns("__pycache__", "vendor"))
 
-    def add(self, name, source="", wired=True, parent=None):
-        folder = (parent or self.packages) / name
+    def add(self, name, source=""):
+        folder = self.packages / name
         folder.mkdir(parents=True)
         (folder / "__init__.py").write_text(f"from .{Path(MODULES[self.host]).stem} import *\n")
         (folder / MODULES[self.host]).write_text(source)
         (folder / "pipeline.py").write_text("from unirl.models import types" * (self.host == "unirl"))
-        if wired:
-            self.wire(f"from . import {name}")
+        self.wire(f"from . import {name}")
         return folder
 
     def wire(self, line):
@@ -102,6 +101,30 @@ def test_a_name_that_the_checkout_misses_in_a_package_is_that_packages_fault(hos
     checkout.wire("mine.__all__")
 
     assert "__all__" in verify(package, "--select", "imports", cwd=tmp_path, code=1)["mine/imports"]["message"]
+
+
+@pytest.mark.parametrize("host", ["verl_omni"], indirect=True)
+@pytest.mark.parametrize("imported", ["first", "last", "never"])
+def test_the_package_that_takes_a_shipped_key_is_the_one_that_fails(host, tmp_path, imported):
+    checkout = Checkout(tmp_path, host)
+    shipped = checkout.packages / "sd3_flow_grpo"
+    mine = shutil.copytree(shipped, checkout.packages / "mine")
+    for file in mine.glob("*.py"):
+        file.write_text(file.read_text().replace("pipelines.sd3_flow_grpo", "pipelines.mine"))
+    wiring = checkout.packages / "__init__.py"
+    before, after = ("from . import mine\n" * (imported == place) for place in ("first", "last"))
+    wiring.write_text(before + wiring.read_text() + after)
+    options = "--select", "registry,exports,unique-key"
+
+    alone = verify(mine, *options, cwd=tmp_path, code=1)
+    both = verify(mine, shipped, *options, cwd=tmp_path, code=1)
+    victim = verify(shipped, *options, cwd=tmp_path, code=2 if imported == "last" else 0)
+
+    failed = [[key for key, each in results.items() if each["status"] == "failed"] for results in (alone, both, victim)]
+    assert failed == [["mine/unique-key"], ["mine/unique-key"], []]
+    assert (
+        "sd3_flow_grpo also registers ('StableDiffusion3Pipeline', 'flow_grpo')" in both["mine/unique-key"]["message"]
+    )
 
 
 @pytest.mark.parametrize("command", ["verify", "train"])

@@ -1,5 +1,6 @@
 """Packages that hang, crash or fork, and runs that are cut short."""
 
+import json
 import os
 import signal
 import tempfile
@@ -83,13 +84,38 @@ def test_a_hang_is_waited_out_once(project):
     assert not (project.root / "ran").exists()
 
 
+def test_a_known_crash_keeps_no_contract_from_running(project, monkeypatch):
+    monkeypatch.setattr("adapterkit.verify.pool.MAX_WORKERS", 1)
+    project.package(source="import os\n\ndef step():\n    os._exit(3)\n")
+    project.contract("crashes")
+    project.contract("follows", "raise Violation('a second fault')", after=("crashes",))
+    project.settings('known-failures.crashes = "for now"')
+
+    assert statuses(project.results(code=1)) == {"crashes": "known", "follows": "failed"}
+
+
+def test_work_that_moves_on_is_logged_and_is_hung_only_once_it_stops(project, monkeypatch):
+    monkeypatch.setattr("adapterkit.verify.destination.LOG_SECONDS", 0.5)
+    project.package()
+    rows = "import time\nfor row in range(50):\n    subject.report_progress(f'row {row}')\n    time.sleep(0.1)\n"
+    project.contract("slow", rows)
+    project.contract("stalls", "import time\nsubject.report_progress('row 0')\ntime.sleep(600)")
+
+    finished = project.run("--timeout", 3, "--format", "json")
+
+    slow, stalls = json.loads(finished.stdout)["results"]
+    assert (slow["status"], stalls["message"]) == ("passed", "hung: no result within 3 s (--timeout)")
+    assert "--timeout" in stalls["remedy"]
+    assert "slow: row " in finished.stderr
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_run_leaves_no_process_or_file(project, number, tmp_path_factory, monkeypatch):
     scratch = tmp_path_factory.mktemp("scratch")
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     project.package(source=WAITS)
     project.contract("waits")
-    report = project.write("report.json", "the last report")
+    report = project.write("report.json", '{"exit_code": 0}')
 
     with Running(project, "--format", "json", "--output", report) as run:
         until((project.root / "pids").exists)
@@ -97,7 +123,7 @@ def test_an_interrupted_run_leaves_no_process_or_file(project, number, tmp_path_
         run.process.join()
 
     until(lambda: not any(map(is_running, (project.root / "pids").read_text().split())))
-    assert report.read_text() == "the last report"
+    assert json.loads(report.read_text())["exit_code"] == 2
     assert "Traceback" not in run.printed()
     if number != signal.SIGKILL:
         assert run.process.exitcode == 128 + number

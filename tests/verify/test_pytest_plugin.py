@@ -65,6 +65,44 @@ def test_one_test_for_each_package_and_contract_from_one_run(pytester):
     assert len((project.root / "runs").read_text().split()) == 1
 
 
+@pytest.mark.full
+def test_no_test_passes_over_a_failure_whose_own_test_does_not_show_it(pytester):
+    project = Project(pytester.path)
+    for name in ("folded", "known", "marked", "stale"):
+        project.package(name)
+    project.contract("cause", "raise Violation('the cause')")
+    project.contract("effect", "raise Violation('the effect')", after=("cause",))
+    project.contract("holds", "pass")
+    project.settings('packages.known.known-failures.cause = "old"\npackages.stale.known-failures.imports = "old"')
+    pytester.makeconftest(
+        """
+        def pytest_collection_modifyitems(items):
+            next(item for item in items if item.nodeid == "marked::cause").add_marker("xfail")
+        """
+    )
+
+    found = outcomes(pytester, "--adapterkit", "-k", "cause or effect or holds")
+
+    effects = {name: found[f"{name}::effect"][0] for name in ("folded", "known", "marked")}
+    assert effects == {"folded": "skipped", "known": "failed", "marked": "failed"}
+    assert "still listed as a known failure" in found["stale::holds"][1]
+
+
+@pytest.mark.full
+def test_a_session_in_which_nothing_was_checked_fails(pytester):
+    project = Project(pytester.path)
+    project.package()
+    project.contract("foreign", "raise NotApplicable('no images')")
+
+    [(outcome, text)] = outcomes(pytester, "--adapterkit", "-k", "foreign").values()
+
+    assert outcome == "failed" and "nothing was checked" in text
+
+
+def test_an_option_without_the_flag_is_an_error(pytester):
+    assert pytester.runpytest_inprocess("--adapterkit-seed", "3").ret == pytest.ExitCode.USAGE_ERROR
+
+
 def test_asking_for_contracts_where_there_is_no_package_is_an_error(pytester):
     result = pytester.runpytest_inprocess("--adapterkit")
 

@@ -3,6 +3,8 @@ import os
 import shlex
 from xml.etree import ElementTree
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.forking import run_cli
@@ -119,6 +121,21 @@ def test_two_packages_with_one_key_both_fail(project):
     assert results["one/unique-key"]["reproduce"].startswith("adapterkit verify one two ")
 
 
+def test_an_adapter_that_another_displaces_is_still_found_and_run(project):
+    project.write("rival.py", REGISTERS.format("A"))
+    project.package(source=REGISTERS.format("A") + "import rival\n")
+    check = """
+        from adapterkit.hosts.verl_omni.adapters import import_package
+        own = adapter(subject)
+        assert own.DiffusionModelBase.peek_class("A", "flow_grpo") is own.Training
+        [clash] = import_package(subject.setup.package).clashes
+        assert (clash.adapter, clash.rival, clash.rival_wins) == (own.Training, "rival", True)
+    """
+    project.contract("runs-its-own", check)
+
+    assert statuses(project.results(code=0)) == {"runs-its-own": "passed"}
+
+
 def test_printing_leaves_json_valid_and_nothing_is_written(project, monkeypatch):
     monkeypatch.setattr("sys.dont_write_bytecode", False)
     project.package(source="import os\nprint('hello')\n\ndef step():\n    os.write(1, b'\\xff' * 200_000)\n")
@@ -163,6 +180,8 @@ def test_one_package_uses_two_workers_and_shared_trials_stay_in_one(project):
         (["--model", "./gone"], "gone does not exist"),
         (["--data", "gone.parquet"], "gone.parquet does not exist"),
         (["--data", "checks.py"], "parquet"),
+        (["--select", "steps,pure-bundle"], "pure-bundle applies to none of these packages"),
+        (["--select", "imports", "--case", "{}"], "--case would go unused"),
         (["--case", '{"steps": 0}'], "--case takes sizes"),
         (["--device", "tpu"], "cpu or cuda"),
         (["--timeout", "0"], "--timeout must be above 0"),
@@ -247,3 +266,81 @@ def test_each_refusal_is_listed_once_in_every_format_of_a_passing_run(project, m
     for format in ("text", "junit", "github"):
         page = project.run("--format", format).stdout
         assert page.count("refused 80x48: too small") == page.count("refused CFG: not offered") == 1
+
+
+def test_a_known_import_failure_leaves_the_package_unchecked(project):
+    project.package(source="def step(:\n")
+    project.contract("steps")
+    project.settings('known-failures.imports = "for now"')
+
+    results = project.results(code=2)
+
+    assert (results["imports"]["status"], results["steps"]["error"]) == ("known", True)
+
+
+def test_a_missing_library_cannot_run_and_a_mistaken_import_fails(project):
+    lazy = "def step():\n    import {}\n"
+    sources = {
+        "lazy": lazy.format("absent_library"),
+        "declared": "import needed_library\n",
+        "wrapped": "def step():\n    try:\n        import absent_library\n"
+        "    except ImportError as error:\n        raise RuntimeError('install it') from error\n",
+        "undeclared": "import absent_library\n",
+        "dotless": lazy.format("diffusers_training_adapter"),
+        "submodule": lazy.format("json.absent"),
+        "fallback": "def step():\n    try:\n        import absent_library\n    except ImportError:\n        1 / 0\n",
+    }
+    for name, source in sources.items():
+        project.package(name, source)
+    project.contract("steps")
+    project.settings('[project]\ndependencies = ["Needed-Library>=1"]')
+
+    results = project.results(code=2)
+
+    assert {each["package"] for each in results.values() if each["error"]} == {"lazy", "declared", "wrapped"}
+    failed = {each["package"] for each in results.values() if each["status"] == "failed"}
+    assert failed == {"undeclared", "dotless", "submodule", "fallback"}
+    importer = project.root / "lazy/diffusers_training_adapter.py"
+    assert results["lazy/steps"]["message"] == f"absent_library is not installed, and {importer}:2 imports it"
+
+
+def test_data_that_no_contract_would_read_is_refused(project):
+    pq.write_table(pa.table({"prompt": ["a cat"]}), project.root / "rows.parquet")
+    project.package()
+    project.contract("steps")
+    project.write("other/bundle.py", "import unirl")
+    project.write("other/pipeline.py", "")
+
+    unselected = run_cli("verify", "pkg", "--data", "rows.parquet", "--select", "imports", cwd=project.root)
+    on_unirl = run_cli("verify", "other", "--data", "checks.py", "--select", "imports", cwd=project.root)
+    failed = project.results("pkg", "--data", "rows.parquet", "--select", "package-files,data-schema", code=1)
+
+    assert unselected.code == on_unirl.code == 2
+    assert "would go unused for pkg: no data-* contract is selected" in unselected.stderr
+    assert "would go unused for other: it is a UniRL package" in on_unirl.stderr
+    assert "--data" not in failed["package-files"]["reproduce"]
+
+
+RED = {"text": "\nerror: ", "json": '"exit_code": 2', "junit": 'errors="1"', "github": "::error "}
+
+
+@pytest.mark.parametrize(
+    ("format", "mistake"),
+    [
+        *((format, ["nowhere"]) for format in RED),
+        ("json", ["--no-such-option"]),
+        ("junit", ["--seed", "-1"]),
+        ("github", ["--device", "tpu"]),
+        ("text", ["--select", ","]),
+        ("junit", ["--select", "foreign"]),
+    ],
+)
+def test_a_run_without_a_verdict_leaves_no_earlier_one_in_the_file(project, format, mistake):
+    project.package()
+    project.contract("foreign", "raise NotApplicable('no images')")
+    report = project.write("report", "all green")
+
+    finished = project.run(*mistake, "--format", format, f"--output={report}")
+
+    assert finished.code == 2
+    assert RED[format] in report.read_text() and "all green" not in report.read_text()

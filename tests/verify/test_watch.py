@@ -1,5 +1,7 @@
+import json
 import os
 import re
+import shutil
 import signal
 
 import pytest
@@ -83,6 +85,52 @@ def test_a_save_ends_the_pass_and_bad_settings_are_survived(project):
     assert "FAILED" not in run.printed()
 
 
+def saved_status(file):
+    return json.loads(file.read_text())["exit_code"] if file.exists() else None
+
+
+@pytest.mark.parametrize(
+    ("path", "gone", "remove"),
+    [
+        (".", "deep/er/pkg", shutil.rmtree),
+        ("deep/er/pkg", "deep/er/pkg", shutil.rmtree),
+        ("deep/er/pkg", "deep", lambda folder: folder.rename(folder.with_name(".away"))),
+    ],
+)
+def test_a_folder_that_goes_and_comes_back_is_watched_again(project, path, gone, remove):
+    project.package("deep/er/pkg")
+    project.contract("steps")
+    report = project.root / "report.json"
+
+    with Running(project, path, "--watch", "--format", "json", "--output", report) as run:
+        until(lambda: saved_status(report) == 0)
+        remove(project.root / gone)
+        until(lambda: "error: " in run.printed())
+        assert saved_status(report) == 2
+        adapter = project.package("deep/er/pkg")
+        until(lambda: saved_status(report) == 0)
+        adapter.write_text("def step(:")
+        until(lambda: saved_status(report) == 1)
+
+
+@pytest.mark.full
+def test_the_current_folder_may_go_and_come_back(project, tmp_path_factory):
+    project.package()
+    project.contract("steps")
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    report, backup = elsewhere / "report.json", shutil.copytree(project.root, elsewhere / "backup")
+    (backup / "checks.py").write_text((backup / "checks.py").read_text().replace(".step()", ".missing()"))
+
+    with Running(project, "--watch", "--format", "json", "--output", report) as run:
+        until(lambda: saved_status(report) == 0)
+        shutil.rmtree(project.root)
+        until(lambda: saved_status(report) == 2)
+        backup.rename(project.root)
+        until(lambda: saved_status(report) == 1)
+
+    assert "has no attribute 'missing'" in run.printed()
+
+
 @pytest.mark.full
 def test_editing_a_module_that_stays_loaded_starts_afresh(project):
     project.package()
@@ -91,7 +139,10 @@ def test_editing_a_module_that_stays_loaded_starts_afresh(project):
 
     with Running(project, "--watch") as run:
         until(lambda: passes(run))
-        checks.write_text(checks.read_text().replace("old rule", "new rule"))
+        source = checks.read_text()
+        checks.write_text("def broken(:")
+        until(lambda: "cannot import the contracts" in run.printed())
+        checks.write_text(source.replace("old rule", "new rule"))
         until(lambda: len(passes(run)) == 2)
 
     assert "FAILED steps: new rule" in passes(run)[1]

@@ -1,7 +1,7 @@
 """Import a package, and find what it registers."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -11,14 +11,23 @@ from typing import Any
 from adapterkit.errors import CannotRun
 from adapterkit.hosts.policy import TransportError
 from adapterkit.hosts.verl_omni import embedded
+from adapterkit.hosts.verl_omni.registrations import Key, Registry, registries
 from adapterkit.project.importing import make_importable
 from adapterkit.project.package import Package
 from adapterkit.reference_models.twins.checkpoint import open_checkpoint
 
-Key = tuple[str, str]
-"""(architecture, algorithm)"""
-
 SDE_ALGORITHMS = ("flow_grpo", "dance_grpo", "mix_grpo")
+
+
+@dataclass(frozen=True)
+class Clash:
+    """One of the package's adapters, under a key that another package registers too."""
+
+    key: Key
+    adapter: type
+    rival: str
+    """The other package's dotted name."""
+    rival_wins: bool
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class Adapters:
     """The dotted name of the agent loop that the package registers."""
     wired: bool
     """Whether importing `verl_omni.pipelines` had already imported the package."""
+    clashes: list[Clash]
 
     @property
     def keys(self) -> set[Key]:
@@ -59,10 +69,9 @@ def import_package(package: Package) -> Adapters:
 
 def _import(package: Package) -> Adapters:
     make_importable(package)
-    base = import_module("verl_omni.pipelines.model_base")
+    both = registries(import_module("verl_omni.pipelines.model_base"))
     loops = import_module("verl.experimental.agent_loop.agent_loop")._agent_loop_registry
-    registries = base.DiffusionModelBase._registry, base.VllmOmniPipelineBase._registry
-    before = [dict(registry) for registry in registries]
+    before = [len(registry.history) for registry in both]
     wired = package.module in sys.modules
     with real_host_needs_explained():
         module = import_module(package.module)
@@ -70,13 +79,21 @@ def _import(package: Package) -> Adapters:
     def is_own(dotted_name: str) -> bool:
         return f"{dotted_name}.".startswith(f"{package.module}.")
 
-    def own(registry: Mapping[Key, Any], earlier: Mapping[Key, Any]) -> dict[Key, Any]:
-        defined_here = {key: cls for key, cls in registry.items() if is_own(cls.__module__)}
-        return defined_here or {key: cls for key, cls in registry.items() if earlier.get(key) is not cls}
+    def own(registry: Registry, earlier: int) -> dict[Key, Any]:
+        defined_here = {key: cls for key, cls in registry.history if is_own(cls.__module__)}
+        return defined_here or dict(registry.history[earlier:])
 
-    training, rollout = map(own, registries, before)
+    training, rollout = map(own, both, before)
+    clashes = []
+    for registry, adapters in zip(both, (training, rollout), strict=True):
+        for key, cls in registry.history:
+            if key in adapters and cls is not adapters[key] and not is_own(cls.__module__):
+                rival = ".".join(cls.__module__.split(".")[:3])
+                clashes.append(Clash(key, adapters[key], rival, rival_wins=registry[key] is cls))
+        # The dispatcher looks adapters up by key, and a package is to be judged by its own code.
+        registry.update(adapters)
     agent_loop = next((entry["_target_"] for entry in loops.values() if is_own(entry["_target_"])), None)
-    return Adapters(module, training, rollout, agent_loop, wired)
+    return Adapters(module, training, rollout, agent_loop, wired, clashes)
 
 
 @contextmanager

@@ -19,6 +19,10 @@ def render(report: Report) -> str:
         suite.extend([_case(result, package) for result in package.results])
         if package.refused:
             SubElement(suite, "system-out").text = "\n".join(one_line(f"refused {each}") for each in package.refused)
+    if report.no_verdict:
+        suite = SubElement(root, "testsuite", name="adapterkit", time="0")
+        case = SubElement(suite, "testcase", classname="adapterkit", name="verify", time="0")
+        SubElement(case, "error", message=one_line(report.no_verdict))
     for element in (root, *root):
         for count, tag in dict(tests="testcase", failures="failure", errors="error", skipped="skipped").items():
             element.set(count, str(len(element.findall(f".//{tag}"))))

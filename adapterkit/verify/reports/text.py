@@ -75,7 +75,7 @@ def notes(package: PackageReport) -> list[str]:
 def summary(report: Report) -> str:
     counts = Counter(result.status for result in report.results)
     parts = [f"{counts[status]} {status}" for status in ("failed", "passed", "known", "skipped") if counts[status]]
-    return f"{', '.join(parts)} in {report.seconds:.1f} s"
+    return f"{', '.join(parts) or 'nothing checked'} in {report.seconds:.1f} s"
 
 
 def _blocked(result: Result, package: PackageReport) -> list[str]:
