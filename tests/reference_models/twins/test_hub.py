@@ -31,6 +31,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         path, files = urlsplit(self.path).path, self.server.files
+        if self.server.refusal and self.server.refusal[0] in path:
+            return self.answer(self.server.refusal[1], b"", self.server.refusal[2])
         if "/team/" not in path:
             return self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
         if "/tree/" in path:
@@ -63,7 +65,7 @@ def digest(data):
 @pytest.fixture
 def hub(twin, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked = set()
+        server.asked, server.refusal = set(), None
         spare = ["single_file.safetensors", "unlisted/model.safetensors", "vae/model.fp16.safetensors"]
         server.files = contents(twin("QwenImagePipeline")) | dict.fromkeys(spare, b"spare")
 
@@ -103,3 +105,37 @@ def test_weights_are_fetched_only_on_request_and_the_cache_serves_offline(hub, t
 )
 def test_an_id_that_does_not_resolve_says_why(hub, repo_id, offline, cause):
     assert cause in hub.open(repo_id, offline=offline)
+
+
+REFUSALS = [
+    (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "the token is missing or invalid"),
+    (401, {"X-Error-Code": "GatedRepo"}, "is gated"),
+    (403, {"X-Error-Code": "GatedRepo"}, "is gated"),
+    (403, {"X-Error-Message": "Access to this resource is disabled."}, "has disabled"),
+    (403, {}, "refused access to team/model (403)"),
+    (404, {"X-Error-Code": "RepoNotFound"}, "neither a folder nor a repository"),
+    (404, {}, "neither a folder nor a repository"),
+]
+
+
+@pytest.mark.parametrize(
+    "stage", ["/api/", *(pytest.param(each, marks=pytest.mark.full) for each in ("/tree/", "/resolve/"))]
+)
+@pytest.mark.parametrize(("status", "headers", "cause"), REFUSALS)
+def test_a_refusal_is_named_as_one(hub, stage, status, headers, cause):
+    hub.refusal = stage, status, headers
+    assert cause in hub.open("team/model")
+
+
+def test_a_partial_cache_stands_in_for_a_hub_that_is_down_but_hides_no_refusal(hub):
+    hub.refusal = "/api/", 503, {}
+    assert "error 503" in hub.open("team/model")
+    hub.refusal = "/resolve/", 403, {}
+    assert "refused access" in hub.open("team/model")
+    assert "out of reach" in hub.open("team/model", offline=True)
+    hub.refusal = None
+    assert "has weights: False" in hub.open("team/model")
+    hub.refusal = "/api/", 503, {}
+    assert "has weights: False" in hub.open("team/model")
+    hub.refusal = "/api/", 403, {}
+    assert "refused access" in hub.open("team/model", weights=True)
