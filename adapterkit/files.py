@@ -13,3 +13,9 @@ def read_small(path: Path) -> bytes:
     if len(content) > MAX_BYTES:
         raise CannotRun(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
     return content
+
+
+def read_lines(path: Path) -> tuple[str, str]:
+    """The text with plain line feeds, and the line ending with which to write it back."""
+    text = read_small(path).decode()
+    return text.replace("\r\n", "\n"), "\r\n" if "\r\n" in text else "\n"

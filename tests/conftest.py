@@ -1,6 +1,8 @@
 import importlib
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,6 +30,16 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture
+def other_file_system(tmp_path):
+    """An empty folder into which nothing under `tmp_path` can be renamed."""
+    memory = Path("/dev/shm")
+    if not os.access(memory, os.W_OK) or memory.stat().st_dev == tmp_path.stat().st_dev:
+        pytest.skip("there is no second file system")
+    with tempfile.TemporaryDirectory(dir=memory) as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

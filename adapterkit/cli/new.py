@@ -53,11 +53,11 @@ def new(
     host: Annotated[Host, Option(help="The RL framework.")] = Host.verl_omni,
     out: Annotated[Path, Option(metavar="DIR", help="The project's root, or a checkout of the host.")] = Path(),
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be written.")] = False,
-    force: Annotated[bool, Option("--force", help="Overwrite existing files.")] = False,
+    force: Annotated[bool, Option("--force", help="Overwrite existing files, and keep copies.")] = False,
 ) -> None:
     """Write a working adapter package, with its test, data converter and launch recipe."""
-    from adapterkit.scaffold import plan
-    from adapterkit.scaffold.draft import draft
+    from adapterkit.scaffold import git, plan
+    from adapterkit.scaffold.draft import draft, package_dir
     from adapterkit.scaffold.request import Request
 
     host_name = "unirl" if host is Host.unirl else Request.host
@@ -65,13 +65,21 @@ def new(
         Request(name, out, like, source, pipeline, rollout_base, profile, extends, mode and mode.value, host_name)
     )
     files = made.files()
+    files |= git.exceptions(out, files)
     outcomes = plan.outcomes(out, files, force)
     if made.is_untried:
         _try_out(made)
+    backup_folder = plan.backup_folder(out)
+    backups = plan.backups(out, outcomes, backup_folder)
     if not dry_run:
-        plan.write(out, {path: file for path, file in files.items() if outcomes[path] != "identical"})
+        plan.write(out, backups | {path: file for path, file in files.items() if outcomes[path] != "identical"})
     listing = [f"{outcome:>10}  {out / path}" for path, outcome in outcomes.items()]
-    verify = shlex.join(["adapterkit", "verify", *([str(out)] if out != Path() else [])])
+    if backups:
+        listing += ["", f"A copy of each overwritten or removed file goes to {out / backup_folder}"]
+    # A checkout holds many other packages.
+    package = package_dir(made.request)
+    checked = out if package.parent == Path() else out / package
+    verify = shlex.join(["adapterkit", "verify", *([str(checked)] if checked != Path() else [])])
     ending = "Dry run: nothing was written." if dry_run else f"Next: {verify}"
     for line in [*made.notes, *[""] * bool(made.notes), *listing, "", ending]:
         typer.echo(one_line(line))

@@ -73,7 +73,11 @@ class Settings(_Table):
 
 def find_settings(folder: Path) -> tuple[Settings, Path] | None:
     """The nearest pyproject.toml that has our table: above `folder`, or else above the current folder."""
-    for parent in (folder, *folder.parents, Path.cwd(), *Path.cwd().parents):
+    return settings_above(folder) or settings_above(Path.cwd())
+
+
+def settings_above(folder: Path) -> tuple[Settings, Path] | None:
+    for parent in (folder, *folder.parents):
         file = parent / "pyproject.toml"
         if os.path.isfile(file) and (settings := _read(file)):
             return settings, file

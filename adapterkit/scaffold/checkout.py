@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from adapterkit.errors import CannotRun
+from adapterkit.files import read_lines
 
 PIPELINES = Path("verl_omni/pipelines/__init__.py")
 GPU_SMOKE = Path("tests/gpu_smoke/run_gpu_smoke_diffusion_e2e.sh")
@@ -29,12 +30,12 @@ def edited_files(checkout: Path, package: str, slug: str) -> dict[Path, str]:
         if path != PIPELINES and not (checkout / path).exists():
             continue
         try:
-            before = (checkout / path).read_text(encoding="utf-8")
+            before, newline = read_lines(checkout / path)
             after = edit(before)
         except (OSError, UnicodeError, SyntaxError, _UnknownForm) as error:
             raise CannotRun(f"cannot add {package} to {checkout / path}: {error}") from error
         if after != before:
-            changed[path] = after
+            changed[path] = after.replace("\n", newline)
     return changed
 
 
@@ -47,7 +48,7 @@ def links(checkout: Path, slug: str) -> dict[Path, Path]:
 
 def _with_import(text: str, package: str) -> str:
     """Name the package in each of the file's three lists: modules, star imports and `__all__`."""
-    imports = [node for node in ast.parse(text).body if isinstance(node, ast.ImportFrom) and node.level == 1]
+    imports = [node for node in ast.parse(text.encode()).body if isinstance(node, ast.ImportFrom) and node.level == 1]
     stars = {node.module: node for node in imports if node.module}
     if package in stars:
         return text
@@ -56,12 +57,22 @@ def _with_import(text: str, package: str) -> str:
     later = [node for name, node in stars.items() if _import_order(name) > _import_order(package)]
     end = (imports[-1].end_lineno or 0) if imports else len(lines)
     lines.insert(later[0].lineno - 1 if later else end, f"from .{package} import *  # noqa: F401, F403")
-    if modules:
-        names = sorted({package, *(ast.unparse(alias) for alias in modules.names)}, key=_import_order)
-        lines[modules.lineno - 1 : modules.end_lineno] = ["from . import (", *(f"    {name}," for name in names), ")"]
+    if modules and package not in (alias.name for alias in modules.names):
+        _add_module(lines, modules, package)
     if exports := [number for number, line in enumerate(lines) if re.fullmatch(r"__all__ \+?= list\(.*\)", line)]:
         lines.insert(exports[-1] + 1, f"__all__ += list({package}.__all__)")
     return "\n".join(lines) + "\n"
+
+
+def _add_module(lines: list[str], statement: ast.ImportFrom, package: str) -> None:
+    """Add one line, so that the comments in and around the statement stay."""
+    numbers = [alias.lineno for alias in statement.names]
+    is_one_a_line = len({statement.lineno, *numbers, statement.end_lineno}) == len(numbers) + 2
+    if not is_one_a_line or not lines[numbers[-1] - 1].partition("#")[0].rstrip().endswith(","):
+        lines.insert(statement.lineno - 1, f"from . import {package}")
+        return
+    later = [alias.lineno - 1 for alias in statement.names if _import_order(alias.name) > _import_order(package)]
+    lines.insert(later[0] if later else numbers[-1], f"    {package},")
 
 
 def _import_order(name: str) -> list[str]:

@@ -9,7 +9,7 @@ from adapterkit.errors import CannotRun
 from adapterkit.hosts.unirl import require_unirl
 from adapterkit.reference_models.twins.checkpoint import Checkpoint, open_checkpoint
 from adapterkit.reference_models.twins.profile import Profile, load_profile, stored_profile, stored_profiles
-from adapterkit.scaffold import saved, unirl, verl_omni
+from adapterkit.scaffold import pyproject, rivals, saved, unirl, verl_omni
 from adapterkit.scaffold.plan import Files
 from adapterkit.scaffold.request import Request
 from adapterkit.scaffold.summary import summary
@@ -40,10 +40,10 @@ class Draft:
         request, target = self.request, self.request.target
         if self.profile is None:
             return unirl.language_files(target, str(request.source))
+        package = package_dir(request)
         if request.host == "unirl":
-            package, files = unirl.package_dir(target), unirl.files(target, self.profile, request.source)
+            files = unirl.files(target, self.profile, request.source)
         else:
-            package = verl_omni.package_dir(target)
             files = verl_omni.files(target, self.profile, request.source, request.extends)
         if request.source or request.profile:
             return files | saved.files(target, package.name, self.profile, self.checkpoint)
@@ -54,7 +54,37 @@ class Draft:
         return replace(self, request=replace(self.request, out=folder, extends=None))
 
 
+def package_dir(request: Request) -> Path:
+    """Where the package goes, relative to the output folder."""
+    return unirl.package_dir(request.target) if request.host == "unirl" else verl_omni.package_dir(request.target)
+
+
 def draft(request: Request) -> Draft:
+    _require_room(request)
+    made = _draft(request)
+    return replace(made, notes=[*made.notes, *_shadowing(request)])
+
+
+def _require_room(request: Request) -> None:
+    if request.host == "verl-omni":
+        rivals.require_free_key(request.target, package_dir(request))
+    rivals.require_free_name(request.target, package_dir(request))
+    if request.source or request.profile:
+        pyproject.require_nothing_hidden(request.out)
+
+
+def _shadowing(request: Request) -> list[str]:
+    """`external_lib` is VeRL-Omni's own way to run another adapter, and leaves the installed one as it is."""
+    is_external = request.host == "verl-omni" and package_dir(request).parent == Path()
+    if not is_external or not (rival := rivals.installed_rival(request.target)):
+        return []
+    return [
+        f"The installed VeRL-Omni has its own adapter for {request.name}, in {rival.parent}. "
+        "Yours takes its place only in runs that name yours as external_lib, as its launch script does."
+    ]
+
+
+def _draft(request: Request) -> Draft:
     if request.host == "unirl":
         require_unirl()
         if request.source and _is_language_model(request.source):
@@ -74,11 +104,10 @@ def _from_family(request: Request) -> Draft:
     if not request.like and _diffusers_exports(request.name):
         raise CannotRun(f"{request.name} is a diffusers pipeline with no stored profile: add --from CHECKPOINT")
     profile = stored_profile(request.like or DEFAULT_FAMILIES[edit], edit)
-    port = " --rollout-base module:Class" if request.host == "verl-omni" else f" --host {request.host}"
     notes = [
         f"{request.name} starts from {profile.family}" + ("." if request.like else " (--like chooses another)."),
-        "To point it at your own pipeline, have that traced:",
-        f"  adapterkit new {request.name} --force --from CHECKPOINT --pipeline module:Class{port}",
+        "To point it at your own pipeline, have that traced. This replaces the files, and keeps copies of them:",
+        f"  {request.tracing_command}",
     ]
     return Draft(request, profile, notes=notes)
 

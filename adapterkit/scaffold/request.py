@@ -8,7 +8,7 @@ from pathlib import Path
 
 from adapterkit.errors import CannotRun
 from adapterkit.records import Host
-from adapterkit.scaffold.target import Target, check_name
+from adapterkit.scaffold.target import Target, check_name, is_hub_id
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,27 @@ class Request:
 
     @property
     def target(self) -> Target:
-        words = [word for option in self._options().items() for word in option]
-        return Target(self.name, self.out, shlex.join(["adapterkit", "new", self.name, *words]))
+        options = self._options()
+        # The command is written into the package, where a path of this machine would mean nothing to others.
+        if self.source and not is_hub_id(self.source):
+            options["--from"] = "CHECKPOINT"
+        if self.profile:
+            options["--profile"] = "FILE"
+        return Target(self.name, self.out, self._command(options))
+
+    @property
+    def tracing_command(self) -> str:
+        """The command that writes the same package again, from the user's own pipeline."""
+        options = {option: value for option, value in self._options().items() if option != "--like"}
+        options |= {"--from": "CHECKPOINT", "--pipeline": "module:Class"}
+        if self.host == "verl-omni":
+            options["--rollout-base"] = "module:Class"
+        if self.out != Path():
+            options["--out"] = str(self.out)
+        return f"{self._command(options)} --force"
+
+    def _command(self, options: dict[str, str]) -> str:
+        return shlex.join(["adapterkit", "new", self.name, *(word for option in options.items() for word in option)])
 
     @property
     def edit(self) -> bool | None:

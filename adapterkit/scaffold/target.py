@@ -1,6 +1,7 @@
 """The package that the user asked for, and the names that follow from it."""
 
 import keyword
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,10 @@ class Target:
     @property
     def suggests_editing(self) -> bool:
         return bool(re.search(f"(^|_)({_EDIT_WORDS})(?![a-z])", self.slug))
+
+
+def is_hub_id(source: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)) and not os.path.exists(source)
 
 
 def check_name(name: str) -> None:

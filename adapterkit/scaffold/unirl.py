@@ -7,11 +7,12 @@ from typing import Any
 
 from adapterkit import __version__
 from adapterkit.errors import CannotRun
+from adapterkit.files import read_lines
 from adapterkit.reference_models.twins.profile import Profile
-from adapterkit.scaffold import saved
+from adapterkit.scaffold import pyproject, saved
 from adapterkit.scaffold.plan import File, Files
 from adapterkit.scaffold.render import render
-from adapterkit.scaffold.target import Target
+from adapterkit.scaffold.target import Target, is_hub_id
 
 CHECKOUT_MODELS = Path("unirl/models")
 MATRIX = CHECKOUT_MODELS / "README.md"
@@ -58,8 +59,8 @@ def language_files(target: Target, source: str) -> Files:
     positions = getattr(checkpoint.config, "max_position_embeddings", MAX_PROMPT_TOKENS + MAX_NEW_TOKENS)
     max_new_tokens = min(MAX_NEW_TOKENS, positions // 4)
     folder = saved.configs_dir(target)
-    configs = {folder / file.name: File(file.read_bytes()) for file in checkpoint.weightless_files()}
-    entry = saved.pyproject_entry(target, package_dir(target).name, {"model": f"./{folder.as_posix()}"})
+    configs = saved.configs(target, folder, {Path(file.name): file for file in checkpoint.weightless_files()}, texts=[])
+    entry = pyproject.with_entry(target.out, package_dir(target).name, {"model": saved.model_setting(folder)})
     package = _render(
         target,
         "ar",
@@ -76,7 +77,7 @@ def language_files(target: Target, source: str) -> Files:
 def _render(target: Target, stage: str, modality: str, source: str | None, **context: Any) -> Files:
     folder = package_dir(target)
     # A folder of this machine is no default for anyone else.
-    hub_id = source if source and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not Path(source).exists() else None
+    hub_id = source if source and is_hub_id(source) else None
 
     def row(readme: Path) -> str:
         return _matrix_row(target, stage, modality, hub_id, readme.parent)
@@ -93,7 +94,7 @@ def _render(target: Target, stage: str, modality: str, source: str | None, **con
         "hub_id": hub_id,
         "matrix_table": None if matrix else f"{MATRIX_HEAD}\n{row(folder / 'README.md')}",
     }
-    edits = {MATRIX: File(matrix.encode(), is_edit=True)} if matrix else {}
+    edits = {MATRIX: matrix} if matrix else {}
     return render("unirl/common", context) | render(f"unirl/{stage}", context) | edits
 
 
@@ -112,12 +113,15 @@ def _matrix_row(target: Target, stage: str, modality: str, hub_id: str | None, s
     return f"| {' | '.join(cells)} |"
 
 
-def _with_row(readme: Path, stage: str, row: str) -> str | None:
+def _with_row(readme: Path, stage: str, row: str) -> File | None:
     """The checkout's README with the row at the end of its table, or None if it has no such table."""
-    text = readme.read_text(encoding="utf-8") if readme.is_file() else ""
+    text, newline = read_lines(readme) if readme.is_file() else ("", "\n")
     table = re.search(rf"^#+ {MATRIX_SECTIONS[stage]}.*\n(?:[^|#].*\n|\n)*((?:\|.*\n)+)", text, re.MULTILINE)
     if table is None:
         return None
     package_cell = row.partition(" | ")[0]
-    others = [line for line in table[1].splitlines() if not line.startswith(package_cell)]
-    return text[: table.start(1)] + "\n".join([*others, row, ""]) + text[table.end(1) :]
+    rows = table[1].removesuffix("\n").split("\n")
+    others = [line for line in rows if not line.startswith(package_cell)]
+    text = text[: table.start(1)] + "\n".join([*others, row, ""]) + text[table.end(1) :]
+    replaces = "another row for the package" if set(rows) - {*others, row} else ""
+    return File(text.replace("\n", newline).encode(), is_edit=True, replaces=replaces)

@@ -11,7 +11,7 @@ from adapterkit.reference_models.twins.profile import Profile
 from adapterkit.scaffold import checkout, saved
 from adapterkit.scaffold.plan import File, Files
 from adapterkit.scaffold.render import render
-from adapterkit.scaffold.target import Target
+from adapterkit.scaffold.target import Target, is_hub_id
 
 PIPELINES = checkout.PIPELINES.parent
 
@@ -45,11 +45,21 @@ def files(target: Target, profile: Profile, source: str | None = None, extends: 
         "recipe": profile.recipe,
         "height": profile.recipe.resolution,
         "width": profile.recipe.resolution,
-        "model": os.path.abspath(source) if source and os.path.exists(source) else source,
+        "model": None if source is None else _default_model(target, source, in_checkout),
         "twin_source": saved.configs_dir(target).as_posix() if source else profile.family,
     }
     rendered = render("verl_omni", context)
     return _wired_in(target, folder.name, rendered) if in_checkout else rendered
+
+
+def _default_model(target: Target, source: str, in_checkout: bool) -> str | None:
+    """A Hub id, or `./` and a folder of the user's own project. Any other folder is no default for anyone else."""
+    if is_hub_id(source):
+        return source
+    folder, project = Path(os.path.abspath(source)), Path(os.path.abspath(target.out))
+    if in_checkout or not folder.is_relative_to(project):
+        return None
+    return saved.model_setting(folder.relative_to(project))
 
 
 def _wired_in(target: Target, package: str, rendered: Files) -> Files:

@@ -1,5 +1,6 @@
 """Write the tiny twin of a checkpoint: its classes, flags and tokenizers, with little depth and width."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from adapterkit.reference_models.twins.checkpoint import INDEX, Checkpoint, read
 from adapterkit.reference_models.twins.configs import write_json
 from adapterkit.reference_models.twins.families import FAMILIES
 from adapterkit.reference_models.twins.sizes import without_stale_keys
+from adapterkit.reference_models.twins.trimming import fill_gaps
 
 
 def write_twin(source: str, out: Path, *, class_name: str | None = None) -> None:
@@ -26,6 +28,8 @@ def write_twin(source: str, out: Path, *, class_name: str | None = None) -> None
             if relative.parts[0] not in checkpoint.models:
                 (twin / relative).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, twin / relative)
+        for name in checkpoint.components:
+            fill_gaps(twin / name)
         index = without_stale_keys(checkpoint.index)
         write_json(twin / INDEX, index | {"_class_name": class_name or checkpoint.class_name})
 
@@ -50,7 +54,7 @@ def _all_or_nothing(out: Path) -> Iterator[Path]:
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise CannotRun(f"{out} already exists and is not an empty folder")
-        target = out.resolve()
+        target = Path(os.path.realpath(out))
         # Renaming works only within one file system.
         nearest = next(folder for folder in (target, *target.parents) if folder.exists())
         with tempfile.TemporaryDirectory(prefix=".adapterkit-", dir=nearest) as scratch:

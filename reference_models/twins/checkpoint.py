@@ -95,8 +95,12 @@ def weightless_files(checkpoint: Checkpoint) -> dict[Path, Path]:
     """The files from which a twin can be built, each under its path within the checkpoint."""
     files = [checkpoint.path / INDEX]
     for component in checkpoint.components.values():
-        files += (file for file in component.files(*WEIGHTLESS_SUFFIXES) if ".index." not in file.name)
+        files += filter(is_weightless, component.files(*WEIGHTLESS_SUFFIXES))
     return {file.relative_to(checkpoint.path): file for file in files}
+
+
+def is_weightless(file: Path) -> bool:
+    return file.suffix in WEIGHTLESS_SUFFIXES and ".index." not in file.name
 
 
 def check_weights(model: Component) -> dict[str, int]:

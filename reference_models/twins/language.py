@@ -6,15 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from adapterkit.errors import CannotRun
-from adapterkit.reference_models.twins.checkpoint import INDEX, WEIGHTLESS_SUFFIXES, Component, check_weights
+from adapterkit.reference_models.twins.checkpoint import (
+    INDEX,
+    WEIGHTLESS_SUFFIXES,
+    Component,
+    check_weights,
+    is_weightless,
+)
 from adapterkit.reference_models.twins.configs import read_config
 from adapterkit.reference_models.twins.hub import download_files
 from adapterkit.reference_models.twins.models import build_model
 from adapterkit.reference_models.twins.sizes import shrink_configs, without_stale_keys
 from adapterkit.reference_models.twins.stock import no_progress_bars
+from adapterkit.reference_models.twins.trimming import load_tokenizer
 from adapterkit.reference_models.twins.vocabulary import build_tokenizer, with_token_ids
 
 CONFIG = "config.json"
@@ -41,8 +48,7 @@ class LanguageCheckpoint:
             raise CannotRun(f"{self.model_class.__name__} keeps no key-value cache, which the generated stage needs")
 
     def weightless_files(self) -> list[Path]:
-        files = (file for file in self.path.iterdir() if file.is_file() and ".index." not in file.name)
-        return sorted(file for file in files if file.suffix in WEIGHTLESS_SUFFIXES)
+        return sorted(file for file in self.path.iterdir() if file.is_file() and is_weightless(file))
 
     def with_weights(self) -> Path:
         """A folder that holds the weights too."""
@@ -63,7 +69,7 @@ def open_language_checkpoint(source: str) -> LanguageCheckpoint:
     read_config(path / CONFIG)
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        tokenizer = load_tokenizer(path)
     except Exception as error:
         raise CannotRun(f"cannot load the config and tokenizer of {source}: {error}") from error
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:

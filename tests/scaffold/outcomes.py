@@ -21,6 +21,10 @@ def refused(done, cause):
     return done
 
 
+def git(folder, *arguments):
+    return subprocess.check_output(["git", *arguments], cwd=folder, text=True)
+
+
 def passes_ruff(project, *paths):
     for command, config in product((["check"], ["format", "--diff"]), ([], UPSTREAM_RUFF)):
         ruff = [sys.executable, "-m", "ruff", *command, "--isolated", "--no-cache", *config, *paths]

@@ -1,3 +1,4 @@
+import ast
 import subprocess
 
 import pytest
@@ -65,6 +66,18 @@ def test_the_readme_is_linked_into_the_docs_and_listed(tmp_path):
     [(link, target)] = links(tmp_path, "m").items()
     assert f"examples/a.md\n{link.relative_to('docs')}\n```" in index
     assert (tmp_path / link.parent / target).resolve() == tmp_path / "examples/flowgrpo_trainer/m/README.md"
+
+
+@pytest.mark.parametrize("modules", ["(\n    # why\n    a_grpo,  # first\n)", "a_grpo  # why", "(\n    a_grpo\n)"])
+def test_comments_and_line_endings_stay(tmp_path, modules):
+    files = FILES | {PIPELINES: f"from . import {modules}\nfrom .a_grpo import *\n"}
+    write(tmp_path, {path: text.replace("\n", "\r\n") for path, text in files.items()})
+    edited = edited_files(tmp_path, "m_grpo", "m")
+    for path, text in edited.items():
+        assert set(text.split("\r\n")) > set(files[path].split("\n"))
+    assert {"a_grpo", "m_grpo"} < {
+        node.name for node in ast.walk(ast.parse(edited[PIPELINES])) if type(node) is ast.alias
+    }
 
 
 def test_a_second_run_changes_nothing(tmp_path):

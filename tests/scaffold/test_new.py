@@ -1,22 +1,21 @@
 import ast
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from adapterkit.project.discovery import find_packages
 from adapterkit.reference_models.twins.profile import stored_profile, stored_profiles
 from adapterkit.scaffold.target import MAX_NAME, Target
 from tests.forking import run_cli
+from tests.reference_models.twins.editing import contents
 from tests.scaffold.outcomes import code_lines, passes_ruff, refused, succeeded
 
 ADAPTER = "my_edit_flow_grpo/diffusers_training_adapter.py"
-
-
-def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_the_documented_files_are_written(tmp_path):
@@ -138,8 +137,63 @@ def test_nothing_is_overwritten_without_force(tmp_path):
     edited = contents(tmp_path)
     refused(run_cli("new", "MyEditPipeline", cwd=tmp_path), "already exists")
     assert contents(tmp_path) == edited
-    assert f"overwrite  {ADAPTER}" in succeeded(run_cli("new", "MyEditPipeline", "--force", cwd=tmp_path)).stdout
-    assert contents(tmp_path) == fresh
+    done = succeeded(run_cli("new", "MyEditPipeline", "--force", cwd=tmp_path))
+    assert f"overwrite  {ADAPTER}" in done.stdout and ".adapterkit/backups/1" in done.stdout
+    copies = {f".adapterkit/backups/1/{ADAPTER}": b"mine", ".adapterkit/backups/1/.gitignore": b"*\n"}
+    assert contents(tmp_path) == fresh | copies
+
+
+def test_the_suggested_command_keeps_every_round_of_edits(tmp_path):
+    done = succeeded(run_cli("new", "MyEditPipeline", "--out", "my project", cwd=tmp_path))
+    [suggested] = [shlex.split(line) for line in done.stdout.splitlines() if "--force" in line]
+    assert suggested[-3:] == ["--out", "my project", "--force"]
+    (tmp_path / "flux.json").write_text(stored_profile("FluxKontextPipeline").to_json())
+    again = ["new", "MyEditPipeline", "--profile", "flux.json", *suggested[-3:]]
+    project = tmp_path / "my project"
+    for edit in ("first", "second"):
+        (project / ADAPTER).write_text(edit)
+        before = contents(project)
+        succeeded(run_cli(*again, "--dry-run", cwd=tmp_path))
+        assert contents(project) == before
+        succeeded(run_cli(*again, cwd=tmp_path))
+    assert [(project / f".adapterkit/backups/{number}" / ADAPTER).read_text() for number in "12"] == ["first", "second"]
+    assert [package.path for package in find_packages([project])] == [project / "my_edit_flow_grpo"]
+
+
+def test_a_setting_is_replaced_only_with_force_and_a_copy(tmp_path):
+    (tmp_path / "flux.json").write_text(stored_profile("FluxPipeline").to_json())
+    before = "[tool.adapterkit.packages.my_flow_grpo]\npipeline = 'mine:Mine'  # why\n"
+    (tmp_path / "pyproject.toml").write_text(before)
+    refused(run_cli("new", "My", "--profile", "flux.json", cwd=tmp_path), "already has pipeline = 'mine:Mine'")
+    succeeded(run_cli("new", "My", "--profile", "flux.json", "--force", cwd=tmp_path))
+    assert 'pipeline = "diffusers:FluxPipeline"  # why' in (tmp_path / "pyproject.toml").read_text()
+    assert (tmp_path / ".adapterkit/backups/1/pyproject.toml").read_text() == before
+
+
+def test_settings_after_dotted_keys_and_a_byte_order_mark_keep_their_meaning(tmp_path):
+    (tmp_path / "flux.json").write_text(stored_profile("FluxPipeline").to_json())
+    before = '[tool.adapterkit]\npackages.a.exempt = "x"\ncontracts = ["ours"]\n'
+    (tmp_path / "pyproject.toml").write_text(before, encoding="utf-8-sig")
+    succeeded(run_cli("new", "My", "--profile", "flux.json", cwd=tmp_path))
+    [package] = find_packages([tmp_path])
+    assert (package.contract_modules, package.profile) == (("ours",), tmp_path / "tests/checkpoints/my_profile.json")
+
+
+def test_a_new_table_does_not_hide_the_settings_above(tmp_path):
+    (tmp_path / "flux.json").write_text(stored_profile("FluxPipeline").to_json())
+    (tmp_path / "pyproject.toml").write_text('[tool.adapterkit]\ncontracts = ["ours"]\n')
+    refused(run_cli("new", "My", "--profile", "flux.json", "--out", "sub", cwd=tmp_path), "would hide the settings")
+    assert not (tmp_path / "sub").exists()
+
+
+def test_a_folder_may_link_to_another_file_system(tmp_path, other_file_system):
+    (tmp_path / "examples").symlink_to(other_file_system)
+    succeeded(run_cli("new", "My", cwd=tmp_path))
+    fresh = contents(other_file_system)
+    (other_file_system / "flowgrpo_trainer/my/README.md").write_text("mine")
+    succeeded(run_cli("new", "My", "--force", cwd=tmp_path))
+    assert contents(other_file_system) == fresh
+    assert (tmp_path / ".adapterkit/backups/1/examples/flowgrpo_trainer/my/README.md").read_text() == "mine"
 
 
 @pytest.mark.parametrize("obstacle", ["my_edit_flow_grpo", f"{ADAPTER}/inside"])

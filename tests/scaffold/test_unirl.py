@@ -123,6 +123,23 @@ def test_in_a_checkout_the_row_joins_the_matrix_once(tmp_path):
     assert "_target_: unirl.models.my_edit.pipeline.MyEditPipeline" in recipe.read_text()
 
 
+def test_in_a_checkout_neither_a_shipped_package_nor_an_edited_row_is_lost(tmp_path):
+    models = tmp_path / "unirl" / "models"
+    (models / "qwen_image").mkdir(parents=True)
+    (models / "__init__.py").touch()
+    (models / "qwen_image/__init__.py").write_text("shipped")
+    finished = run_cli("new", "QwenImagePipeline", "--host", "unirl", "--force", cwd=tmp_path)
+    assert (finished.code, "a package of the checkout's own" in finished.stderr) == (2, True)
+    assert [file.read_text() for file in (models / "qwen_image").iterdir()] == ["shipped"]
+
+    readme = f"### Image diffusion\n\n{unirl.MATRIX_HEAD}\n| [`my/`](my/) | mine |\n".replace("\n", "\r\n").encode()
+    (models / "README.md").write_bytes(readme)
+    assert "another row" in run_cli("new", "My", "--host", "unirl", cwd=tmp_path).stderr
+    succeeds("new", "My", "--host", "unirl", "--force", cwd=tmp_path)
+    assert (tmp_path / ".adapterkit/backups/1/unirl/models/README.md").read_bytes() == readme
+    assert (models / "README.md").read_bytes().count(b"\r\n") == readme.count(b"\r\n")
+
+
 @pytest.mark.parametrize("family", ["FluxKontextPipeline", "Flux2Pipeline"], ids=["an image", "a processor"])
 def test_without_torchvision_the_package_is_not_blamed(family, tmp_path, monkeypatch):
     write_package(tmp_path, family)

@@ -173,6 +173,12 @@ def test_the_command_fills_an_empty_folder_and_never_a_used_one(twin, tmp_path):
     assert contents(tmp_path) == contents(twin("FluxPipeline"))
 
 
+def test_the_folder_may_lie_behind_a_link_to_another_file_system(twin, tmp_path, other_file_system):
+    (tmp_path / "link").symlink_to(other_file_system)
+    write_twin("QwenImagePipeline", tmp_path / "link/new/out")
+    assert contents(other_file_system / "new/out") == contents(twin("QwenImagePipeline"))
+
+
 def test_an_unknown_name_lists_the_families(tmp_path):
     finished = run_cli("tiny", "FluxPipelin", "--out", "out", cwd=tmp_path)
     assert finished.code == 2 and "FluxKontextPipeline" in finished.stderr, finished
