@@ -5,20 +5,22 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import typer
-from PIL import Image
 
 from adapterkit.cli import app
 from adapterkit.reference_models.twins.build import write_twin
 from tests.corpus.edits import apply_edits, training
 from tests.corpus.unirl_packages import import_unirl
 from tests.forking import in_fork, run_cli
+from tests.scaffold.outcomes import git
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+TUTORIAL = "docs/tutorial.md"
 STAND_INS = {"/models/flux": "flux", "CHECKPOINT": "model", "60": "3", "500": "2"}
 
 
@@ -31,25 +33,59 @@ def commands(block):
 
 
 def write_raw_data(folder):
-    (folder / "raw.jsonl").write_text(blocks("docs/tutorial.md", "json")[0])
-    for name in ("sky.png", "lake.png"):
-        Image.radial_gradient("L").save(folder / name)
+    [block] = [block for block in blocks(TUTORIAL) if "> outputs/raw.jsonl" in block]
+    follow(block.replace("outputs/", ""), folder)
 
 
 def follow(block, folder):
-    for program, *arguments in commands(block):
-        arguments = [STAND_INS.get(word, word) for word in arguments]
+    """adapterkit runs in a fork, which has the engines loaded already, and all else in a shell."""
+    for line, (program, *arguments) in zip(block.splitlines(), commands(block), strict=True):
         if program == "adapterkit":
-            finished = run_cli(*arguments, cwd=folder)
+            finished = run_cli(*(STAND_INS.get(word, word) for word in arguments), cwd=folder)
             assert finished.code == 0, (arguments, finished)
+        elif program == "cd":
+            folder = folder.joinpath(*arguments)
         elif program != "pip":
-            subprocess.run([Path(sys.executable).with_name(program), *arguments], cwd=folder, check=True)
+            in_shell(line, folder)
 
 
-def test_every_command_of_the_tutorial_works_in_order(engine, tmp_path):
-    write_raw_data(tmp_path)
-    follow("".join(blocks("docs/tutorial.md")), tmp_path)
-    assert (tmp_path / "run/metrics.jsonl").exists()
+def in_shell(script, folder):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    author = {f"GIT_{role}_{part}": "test" for role in ("AUTHOR", "COMMITTER") for part in ("NAME", "EMAIL")}
+    environment = os.environ | author | {"PATH": path, "GIT_CONFIG_GLOBAL": os.devnull}
+    subprocess.run(["bash", "-euc", script], cwd=folder, env=environment, check=True)
+
+
+def assert_the_tutorial_left_nothing_behind(page, project):
+    assert (project / "outputs/run/metrics.jsonl").exists()
+    assert git(project, "status", "--porcelain") == ""
+    ignored = git(project, "ls-files", "--others", "--ignored", "--exclude-standard").split()
+    assert [path for path in ignored if not path.startswith("outputs/") and "__pycache__" not in path] == []
+    commit = git(project, "show")
+    assert str(project.parent) not in commit and "outputs/model" not in commit
+    named = re.findall(r"`(\w+/[\w./]*)`", page)
+    assert len(named) > 5 and [path for path in named if not (project / path).exists()] == []
+
+
+def test_the_tutorial_ends_in_a_commit_from_which_a_clone_verifies(engine, tmp_path):
+    """Without VeRL-Omni, a project that ignores the same folders stands in for its clone."""
+    (project := tmp_path / "project").mkdir()
+    (project / ".gitignore").write_text("**/checkpoints\n**/outputs\n__pycache__/\n")
+    git(project, "init", "--quiet")
+    page = (ROOT / TUTORIAL).read_text().replace("verl_omni/pipelines/", "")
+    follow("".join(blocks(TUTORIAL)).replace("verl_omni/pipelines/", ""), project)
+    assert_the_tutorial_left_nothing_behind(page, project)
+
+
+@pytest.mark.full
+def test_the_tutorial_works_word_for_word_in_a_clone_of_verl_omni(tmp_path):
+    installed = find_spec("verl_omni")
+    checkout = Path(installed.origin).parents[1] if installed else None
+    if not checkout or not (checkout / ".git").exists():
+        pytest.skip("VeRL-Omni is not installed from a clone")
+    git(tmp_path, "clone", "--quiet", checkout, "verl-omni")
+    in_shell("".join(blocks(TUTORIAL)), tmp_path / "verl-omni")
+    assert_the_tutorial_left_nothing_behind((ROOT / TUTORIAL).read_text(), tmp_path / "verl-omni")
 
 
 def test_every_option_that_a_page_shows_exists():
