@@ -21,6 +21,7 @@ from adapterkit.hosts.policy import TransportError
 from adapterkit.project import dataset
 from adapterkit.project.dataset import BadRow, Record, Table
 from adapterkit.records import Row
+from adapterkit.reference_models.twins.trimming import is_trimmed
 
 if TYPE_CHECKING:
     from adapterkit.contracts.subject import Subject
@@ -241,13 +242,24 @@ def prompt_length(subject: Subject) -> None:
     Most pipelines cut a long prompt without a word, and the reward then judges what the policy was never asked for.
     """
     _needs_data(subject)
+    try:
+        _check_lengths(subject, by_words=not subject.setup.package.model)
+    except Violation as violation:
+        if not is_trimmed(subject.policy.model.path):
+            raise
+        # A trimmed vocabulary takes more tokens than the real one, and counting words takes fewer.
+        _check_lengths(subject, by_words=True)
+        raise NotApplicable("only the real tokenizer can measure the longest prompts: pass --model") from violation
+
+
+def _check_lengths(subject: Subject, by_words: bool) -> None:
     recipe = subject.policy.model.recipe
     tokenizer = subject.verl.agent.model_config.tokenizer
     _probe(subject, *Case().rows(recipe))  # What fails with any prompt is not the fault of a long one.
 
     def as_tokenized(text: str) -> str:
         # A stored twin spells most words out. The real tokenizer takes at least one token for each.
-        return text if subject.setup.package.model else " ".join("a" for _ in text.split())
+        return " ".join("a" for _ in text.split()) if by_words else text
 
     def length(text: str) -> int:
         return len(tokenizer.tokenize(as_tokenized(text)))

@@ -41,7 +41,9 @@ def exceptions(root: Path, files: Files) -> Files:
         # The nearest file has the last word.
         base = next((parent for parent in path.parents if (root / parent / IGNORE_FILE).is_file()), Path())
         pattern = "/" + re.sub(r"[*?\[\\ ]", r"\\\g<0>", path.relative_to(base).as_posix())
-        rules[base / IGNORE_FILE] += [f"!{pattern}/", f"{pattern}/*"] if path in folders else [f"!{pattern}"]
+        rules[base / IGNORE_FILE].append(f"!{pattern}")
+        if (root / path).is_dir():  # What else it holds stays ignored.
+            rules[base / IGNORE_FILE].append(f"{pattern}/*")
     return {file: _with_lines(root / file, lines) for file, lines in rules.items()}
 
 

@@ -102,9 +102,9 @@ def _parsed(source: bytes) -> ast.Module:
 def _constants(module: ast.Module) -> Iterator[tuple[str, object]]:
     for node in module.body:
         match node:
-            case ast.Assign([ast.Name(name)], ast.Constant(value)) | ast.AnnAssign(
-                ast.Name(name), _, ast.Constant(value)
-            ):
+            case ast.Assign(targets=[ast.Name(name)], value=ast.Constant(value)):
+                yield name, value
+            case ast.AnnAssign(target=ast.Name(name), value=ast.Constant(value)):
                 yield name, value
 
 
@@ -120,8 +120,6 @@ def _keys(module: ast.Module, constants: dict[str, object]) -> Iterator[tuple[ob
     for node in ast.walk(module):
         match node:
             case ast.Call(ast.Attribute(attr="register"), positional, keywords):
-                arguments: dict[str | None, ast.expr] = dict(
-                    zip(("architecture", "algorithm"), positional, strict=False)
-                )
-                arguments |= {keyword.arg: keyword.value for keyword in keywords}
+                arguments = dict(zip(("architecture", "algorithm"), positional, strict=False))
+                arguments |= {keyword.arg: keyword.value for keyword in keywords if keyword.arg}
                 yield value(arguments.get("architecture")), value(arguments.get("algorithm"))

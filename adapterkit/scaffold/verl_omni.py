@@ -8,7 +8,7 @@ from pathlib import Path
 
 from adapterkit import __version__
 from adapterkit.reference_models.twins.profile import Profile
-from adapterkit.scaffold import checkout, saved
+from adapterkit.scaffold import checkout, git, saved
 from adapterkit.scaffold.plan import File, Files
 from adapterkit.scaffold.render import render
 from adapterkit.scaffold.target import Target, is_hub_id
@@ -53,13 +53,14 @@ def files(target: Target, profile: Profile, source: str | None = None, extends: 
 
 
 def _default_model(target: Target, source: str, in_checkout: bool) -> str | None:
-    """A Hub id, or `./` and a folder of the user's own project. Any other folder is no default for anyone else."""
+    """A Hub id, or `./` and a folder that travels with the user's own project. Any other is no default for others."""
     if is_hub_id(source):
         return source
     folder, project = Path(os.path.abspath(source)), Path(os.path.abspath(target.out))
     if in_checkout or not folder.is_relative_to(project):
         return None
-    return saved.model_setting(folder.relative_to(project))
+    relative = folder.relative_to(project)
+    return None if git.ignored(project, [relative]) else saved.model_setting(relative)
 
 
 def _wired_in(target: Target, package: str, rendered: Files) -> Files:

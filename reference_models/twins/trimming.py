@@ -24,7 +24,7 @@ LAST_LATIN_LETTER = "\u024f"
 
 def with_small_vocabulary(files: Mapping[str, bytes], texts: Sequence[str]) -> Mapping[str, bytes]:
     """The files of one folder, by name. They stay as they are unless the trimmed ones provably split `texts` alike."""
-    if NOTICE in files or sum(len(files.get(name, b"")) for name in VOCABULARY_FILES) <= SMALL_BYTES:
+    if sum(len(files.get(name, b"")) for name in VOCABULARY_FILES) <= SMALL_BYTES:
         return files
     from adapterkit.reference_models.twins.vocabulary import WORDS
 

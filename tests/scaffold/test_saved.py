@@ -52,6 +52,13 @@ def test_a_checkpoint_in_ones_own_project_is_the_recipes_default_wherever_that_m
     assert settings(launch(project, "examples/*/*/*.sh", tmp_path))["model.path"] == f"{project}/my $model"
 
 
+def test_a_checkpoint_that_git_ignores_is_no_default(source, tmp_path):
+    git(tmp_path, "init", "--quiet")
+    (tmp_path / ".gitignore").write_text("outputs/\n")
+    new(tmp_path, shutil.copytree(source, tmp_path / "outputs/model"))
+    assert "${MODEL_PATH:?" in (tmp_path / "examples/flowgrpo_trainer/my/run_my_lora.sh").read_text()
+
+
 @pytest.mark.parametrize(
     ("file", "rules"),
     [

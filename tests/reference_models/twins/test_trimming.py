@@ -11,6 +11,7 @@ from adapterkit.reference_models.twins.stored import write_family
 from adapterkit.reference_models.twins.trimming import SMALL_BYTES, load_tokenizer, with_small_vocabulary
 from tests.forking import run_cli
 from tests.reference_models.twins.editing import contents
+from tests.scaffold.examples import convert, json_lines
 from tests.scaffold.outcomes import succeeded
 
 TEMPLATE = "Thou zealous illuminator, depict:\n{}"
@@ -70,3 +71,25 @@ def test_a_package_verifies_on_its_trimmed_tokenizers(engine, large, tmp_path):
         transformers.AutoTokenizer.from_pretrained(tmp_path / each / "processor") for each in ("model", "twin")
     )
     assert small.get_added_vocab() == whole.get_added_vocab()
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        pytest.param(5, "passed", marks=pytest.mark.full),
+        (100, "skipped"),
+        pytest.param(600, "failed", marks=pytest.mark.full),
+    ],
+)
+def test_a_prompt_that_only_the_trimming_makes_too_long_is_not_blamed(engine, large, tmp_path, words, status):
+    write_family("ZImagePipeline", tmp_path / "model")
+    large.undo()
+    (tmp_path / "profile.json").write_text(stored_profile("ZImagePipeline").to_json())
+    succeeded(run_cli("new", "My", "--from", "model", "--profile", "profile.json", cwd=tmp_path))
+    (tmp_path / "raw.jsonl").write_text(json_lines({"prompt": " ".join(FILLER[-words:])}))
+    assert convert(tmp_path, tmp_path / "raw.jsonl").returncode == 0
+
+    options = "--data", "out/train.parquet", "--select", "data-prompt-length", "--format", "json"
+    [result] = json.loads(run_cli("verify", *options, cwd=tmp_path).stdout)["results"]
+
+    assert result["status"] == status
