@@ -116,4 +116,9 @@ def _under(root: Path, only_modules: bool) -> Iterator[Path]:
     for parent, names, _ in os.walk(root):
         yield Path(parent)
         folders = filter(is_searched, (Path(parent, name) for name in names))
-        names[:] = [each.name for each in folders if not only_modules or any(each.glob("*.py"))]
+        names[:] = [each.name for each in folders if not only_modules or _may_hold_modules(each)]
+
+
+def _may_hold_modules(folder: Path) -> bool:
+    """An empty folder may be one that is being filled."""
+    return any(folder.glob("*.py")) or not any(folder.glob("*"))

@@ -113,6 +113,18 @@ def test_a_folder_that_goes_and_comes_back_is_watched_again(project, path, gone,
         until(lambda: saved_status(report) == 1)
 
 
+def test_a_module_in_a_folder_that_came_back_empty_is_watched(project):
+    project.package(source="from helpers.steps import step\n")
+    project.contract("steps")
+    (project.root / "helpers").mkdir()
+    report = project.root / "report.json"
+
+    with Running(project, "pkg", "--watch", "--format", "json", "--output", report):
+        until(lambda: saved_status(report) == 1)
+        project.write("helpers/steps.py", SOURCE.format("+1"))
+        until(lambda: saved_status(report) == 0)
+
+
 @pytest.mark.full
 def test_the_current_folder_may_go_and_come_back(project, tmp_path_factory):
     project.package()
