@@ -151,11 +151,15 @@ def compare(name: str, expected: Any, actual: Any, tolerance: float, scale: floa
         return None
     if expected.shape != actual.shape:
         return Difference(name, f"expected shape {tuple(expected.shape)}, got {tuple(actual.shape)}")
-    if not expected.numel() or (expected.device == actual.device and torch.equal(expected, actual)):
+    # `torch.equal` would bring two dtypes to a common one, and in bf16 257 equals 256.
+    alike = (expected.device, expected.dtype) == (actual.device, actual.dtype)
+    if not expected.numel() or (alike and torch.equal(expected, actual)):
         return None
-    expected, actual = expected.detach().cpu().double(), actual.detach().cpu().double()
-    error = (actual - expected).abs().nan_to_num(nan=torch.inf)
-    limit = tolerance * max(expected.abs().max().item(), scale)
+    exact = torch.complex128 if expected.is_complex() or actual.is_complex() else torch.float64
+    expected, actual = expected.detach().cpu().to(exact), actual.detach().cpu().to(exact)
+    error = (actual - expected).abs().nan_to_num(nan=torch.inf, posinf=torch.inf).masked_fill(actual == expected, 0)
+    # The infinities of an attention mask must not widen the limit.
+    limit = tolerance * max(expected.abs().nan_to_num(nan=0, posinf=0).max().item(), scale)
     wrong = ~(error <= limit)
     if not wrong.any():
         return None
@@ -171,6 +175,10 @@ def compare(name: str, expected: Any, actual: Any, tolerance: float, scale: floa
 def _equal(expected: Any, actual: Any) -> bool:
     if isinstance(expected, list) and isinstance(actual, list):
         return len(expected) == len(actual) and all(map(_equal, expected, actual))
+    if isinstance(expected, Mapping) and isinstance(actual, Mapping):
+        return expected.keys() == actual.keys() and all(_equal(expected[key], actual[key]) for key in expected)
+    if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
+        return compare("", expected, actual, 0) is None
     return bool(torch.as_tensor(expected == actual).all())
 
 

@@ -72,3 +72,23 @@ def test_compare_says_where_and_how(actual, says):
 
 def test_nan_agrees_with_nothing():
     assert compare("x", torch.tensor([float("nan")]), torch.tensor([float("nan")]), 1.0)
+
+
+def test_whole_numbers_that_a_cast_has_rounded_differ():
+    positions = torch.tensor([255, 256, 257])
+    assert str(compare("ids", positions, positions.bfloat16(), 5e-5)).startswith("ids[2]: expected 257, got 256")
+    assert compare("ids", [positions], [positions.bfloat16()], 5e-5)
+    assert compare("extra", {"ids": positions}, {"ids": positions.bfloat16()}, 5e-5)
+    assert compare("ids", positions[:2], positions[:2].bfloat16(), 0) is None
+
+
+def test_an_infinity_in_a_mask_does_not_excuse_its_other_values():
+    mask = torch.tensor([0.0, 1.0, -torch.inf])
+    assert compare("mask", mask, mask.double(), 5e-5) is None
+    assert compare("mask", mask, torch.tensor([0.0, 2.0, -torch.inf]), 5e-5).name == "mask[1]"
+    assert compare("mask", mask, torch.tensor([0.0, 1.0, 0.0]), 5e-5).name == "mask[2]"
+
+
+def test_the_imaginary_part_of_a_rotary_table_counts():
+    table = torch.polar(torch.ones(2), torch.tensor([0.0, 1.0]))
+    assert compare("rope", table, table.conj().resolve_conj(), 5e-5).name == "rope[1]"
