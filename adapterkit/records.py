@@ -72,3 +72,5 @@ class Recipe:
     max_sequence_length: int = 512
     max_prompt_embed_length: int | None = None
     lora_targets: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")
+    sde_window_seed: int | None = None
+    """A recipe that sets this asks for one SDE window for all the samples of a training step."""

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import diffusers
 import torch
@@ -15,10 +16,13 @@ from adapterkit.errors import CannotRun
 from adapterkit.hosts.policy import Model, Setup
 from adapterkit.records import Recipe
 from adapterkit.reference_models.twins.build import write_twin
-from adapterkit.reference_models.twins.checkpoint import open_checkpoint
+from adapterkit.reference_models.twins.checkpoint import open_checkpoint, read_checkpoint
 from adapterkit.reference_models.twins.classes import import_class
+from adapterkit.reference_models.twins.configs import read_config, write_json
 from adapterkit.reference_models.twins.loadable import check_loadable
 from adapterkit.reference_models.twins.profile import Profile, load_profile, stored_profiles
+
+PART_CONFIGS = ("text_config", "vision_config")
 
 
 def choose_model(
@@ -93,3 +97,20 @@ def scratch_copy(model: Path, workdir: Path) -> Path:
             else:
                 shutil.copyfile(file, target / file.name)
     return copy
+
+
+def declare_encoder_dtype(copy: Path, dtype: torch.dtype) -> None:
+    """Make the encoders of a scratch copy load as if they had been saved in `dtype`.
+
+    Some ports load them as they were saved. A cast afterwards would round their rotary frequencies too.
+    """
+    for component in read_checkpoint(str(copy)).models.values():
+        if component.library == "transformers":
+            file = component.folder / "config.json"
+            write_json(file, _with_dtype(read_config(file), str(dtype).removeprefix("torch.")))
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """A vision-language model has a config for each of its parts."""
+    parts = {key: _with_dtype(part, dtype) for key, part in config.items() if key in PART_CONFIGS and part}
+    return {key: value for key, value in config.items() if key != "torch_dtype"} | parts | {"dtype": dtype}

@@ -110,6 +110,10 @@ class Policy(Protocol):
     def rollout_module(self) -> torch.nn.Module:
         """The transformer that samples: `module` itself where the host shares weights."""
 
+    @property
+    def rollout_parts(self) -> dict[str, torch.nn.Module]:
+        """Every model that the rollout runs, such as its text encoder, by name."""
+
     def roll_out(self, rows: Sequence[Row], seeds: Sequence[int], sampling: Sampling) -> Rollout:
         """Draw one sample for each row and carry it to training as the host would."""
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import DiffusionPipeline
 from unirl.sde.kernels import CPSSDEStrategy, DanceSDEStrategy, FlowSDEStrategy
 from unirl.types.primitives import Image, Images, Texts
 from unirl.types.sample import Part, Sample
@@ -67,6 +68,14 @@ class UniRLPolicy:
     @property
     def rollout_module(self) -> torch.nn.Module:
         return self.runtime.stage_module
+
+    @property
+    def rollout_parts(self) -> dict[str, torch.nn.Module]:
+        parts = dict(vars(self.runtime.bundle))
+        for held in list(parts.values()):
+            if isinstance(held, DiffusionPipeline):
+                parts.update(held.components)
+        return {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
 
     @property
     def rollout_adapter(self) -> type:

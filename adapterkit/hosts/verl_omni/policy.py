@@ -15,7 +15,7 @@ from verl_omni.pipelines.model_base import DiffusionI2IModelBase
 from verl_omni.workers.config import DiffusionModelConfig
 
 from adapterkit.hosts.fsdp import cast_inputs_like_fsdp
-from adapterkit.hosts.model import choose_model, load_transformer, scratch_copy
+from adapterkit.hosts.model import choose_model, declare_encoder_dtype, load_transformer, scratch_copy
 from adapterkit.hosts.policy import Rollout, Setup, Transition, TransportError
 from adapterkit.hosts.verl_omni import batch, embedded, server
 from adapterkit.hosts.verl_omni.adapters import import_package, real_host_needs_explained
@@ -56,13 +56,25 @@ class VerlOmniPolicy:
         if self.model.tiny:
             shrink_pixel_areas()
         self.path = scratch_copy(self.model.path, setup.workdir)
+        # Twins are saved in fp32 and releases in bf16. A real checkpoint is only ever widened, which is exact.
+        if self.model.tiny or self.dtype == torch.float32:
+            declare_encoder_dtype(self.path, self.dtype)
         self.global_steps = 1
+        self.engine_switches: dict[str, Any] = {}
+        """Fields of the engine's config, to be set before the first rollout."""
         self._training_sides: dict[Sampling, tuple[Any, Any]] = {}
 
     @cached_property
     def engine(self) -> Engine:
         with real_host_needs_explained():
-            return Engine(self.path, self.rollout_adapter, self.setup.device, self.dtype)
+            return self._start_engine(self.rollout_adapter, **self.engine_switches)
+
+    def _start_engine(self, pipeline: type, **switches: Any) -> Engine:
+        return Engine(self.path, pipeline, self.setup.device, self.dtype, tiny=self.model.tiny, **switches)
+
+    @property
+    def rollout_parts(self) -> dict[str, torch.nn.Module]:
+        return dict(self.engine.pipeline.named_children())
 
     @property
     def rollout_module(self) -> torch.nn.Module:
@@ -102,6 +114,8 @@ class VerlOmniPolicy:
         # Training names its step, though by default it asks for no log-probabilities. Validation does not.
         is_validation = not (sampling.logprobs or sampling.noise_level)
         step = {} if is_validation else {"global_steps": self.global_steps}
+        if self.model.recipe.sde_window_seed is not None:
+            params["sde_window_seed"] = self.model.recipe.sde_window_seed
         return {**params, **step, "logprobs": sampling.logprobs, "seed": seed}
 
     def roll_out(self, rows: Sequence[Row], seeds: Sequence[int], sampling: Sampling) -> Rollout:
@@ -131,7 +145,7 @@ class VerlOmniPolicy:
 
     def stock_engine(self) -> Engine:
         """The vLLM-Omni pipeline that the rollout adapter builds on, without the adapter."""
-        return Engine(self.path, self.port, self.setup.device, self.dtype)
+        return self._start_engine(self.port)
 
     def generate_from_text(self, engine: Engine, row: Row, sampling: Sampling) -> torch.Tensor:
         request = server.engine_request(self.agent.request(row, self.sampling_params(sampling, 0)))

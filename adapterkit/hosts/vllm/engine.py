@@ -12,7 +12,6 @@ from unittest.mock import patch
 
 import PIL.Image
 import torch
-from transformers import PreTrainedModel
 from vllm.config import DeviceConfig, LoadConfig, VllmConfig, set_current_vllm_config
 from vllm_omni.diffusion import io_support, registry
 from vllm_omni.diffusion.data import DiffusionOutput, OmniDiffusionConfig
@@ -33,21 +32,27 @@ Mode = Literal["single", "packed", "stepwise"]
 
 
 class Engine:
-    def __init__(self, model_path: Path, pipeline_class: type, device: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model_path: Path,
+        pipeline_class: type,
+        device: str,
+        dtype: torch.dtype,
+        *,
+        tiny: bool = True,
+        **switches: Any,
+    ) -> None:
+        """`tiny` says that the checkpoint is a twin. `switches` are further fields of the engine's config."""
         self.device = torch.device("cuda", torch.cuda.current_device()) if device == "cuda" else torch.device(device)
-        self.config = OmniDiffusionConfig(model=str(model_path), dtype=dtype, enforce_eager=True)
-        self.config.enrich_config()
+        self.config = engine_config(model_path, pipeline_class, dtype=dtype, **switches)
         self._vllm_config = VllmConfig(device_config=DeviceConfig(device=self.device.type))
         self._pre_process = registry.get_diffusion_pre_process_func(self.config)
         self._post_process = registry.get_diffusion_post_process_func(self.config)
-        with self.context(), _transformer_follows_checkpoint(pipeline_class, self.config.tf_model_config.to_dict()):
+        sizes = self.config.tf_model_config.to_dict() if tiny else {}
+        with self.context(), _transformer_follows_checkpoint(pipeline_class, sizes):
             _start_process_groups(self.device)
             loader = DiffusersPipelineLoader(LoadConfig(use_tqdm_on_load=False), self.config)
             self.pipeline = loader.load_model(self.device.type, "custom_pipeline", pipeline_class, self.device)
-        for component in self.pipeline.children():
-            # Encoders load in the dtype they were saved in, which for a released checkpoint is the engine's.
-            if isinstance(component, PreTrainedModel):
-                component.to(dtype)
         if hasattr(self.pipeline, "set_progress_bar_config"):
             self.pipeline.set_progress_bar_config(disable=True)
 
@@ -125,6 +130,14 @@ class Engine:
             self.execute([self.prepare(request)], mode)
 
 
+def engine_config(model_path: Path, pipeline_class: type, **fields: Any) -> OmniDiffusionConfig:
+    """The config with which VeRL-Omni's server starts the engine on this pipeline."""
+    selection = {"pipeline_class": f"{pipeline_class.__module__}.{pipeline_class.__qualname__}"}
+    config = OmniDiffusionConfig(model=str(model_path), enforce_eager=True, custom_pipeline_args=selection, **fields)
+    config.enrich_config()
+    return config
+
+
 def warm_up_request(config: OmniDiffusionConfig, side: int) -> OmniDiffusionRequest | None:
     """The request with which the engine starts, if any: text instead of ids, a step or two, and no guidance."""
     name = config.model_class_name
@@ -160,14 +173,21 @@ def _start_process_groups(device: torch.device) -> None:
 
 @contextmanager
 def _transformer_follows_checkpoint(pipeline_class: type, config: dict[str, Any]) -> Iterator[None]:
-    """Some pipelines build their transformer at full size whatever the config says, so that no twin would load."""
+    """Some pipelines build their transformer at full size whatever the config says, so that no twin would load.
+
+    Only sizes are passed on. A port that ignores any other setting of the checkpoint does so here too.
+    """
     name = config.get("_class_name", "")
     with ExitStack() as stack:
         for module in {sys.modules[base.__module__] for base in pipeline_class.__mro__}:
             transformer = vars(module).get(name)
             if isinstance(transformer, type) and module.__name__.startswith("vllm_omni."):
                 accepted = inspect.signature(transformer).parameters
-                sizes = {key: value for key, value in config.items() if key in accepted and value is not None}
+                sizes = {key: value for key, value in config.items() if key in accepted and _is_size(value)}
                 sized = partialmethod(inspect.getattr_static(transformer, "__init__"), **sizes)
                 stack.enter_context(patch.object(transformer, "__init__", sized))
         yield
+
+
+def _is_size(value: Any) -> bool:
+    return all(map(_is_size, value)) if isinstance(value, list | tuple) else type(value) is int
