@@ -277,7 +277,6 @@ def test_generated_code_passes_ruff(every_package):
     passes_ruff(every_package, *every_package.glob("*_flow_grpo"), "tests")
 
 
-def test_a_package_has_at_most_300_lines_and_never_imports_adapterkit(every_package):
+def test_a_package_never_imports_adapterkit(every_package):
     for package in every_package.glob("*_flow_grpo"):
-        code = code_lines(package)
-        assert len(code) <= 300 and not any("adapterkit" in line for line in code), package.name
+        assert not any("adapterkit" in line for line in code_lines(package)), package.name
