@@ -6,8 +6,8 @@ from adapterkit.contracts.definition import CONTRACTS, Contract, NotApplicable, 
 
 # From cause to effect, which is the order in which they run.
 TOPICS = (
-    "package wire tokens trajectory rollout inputs condition replay batch parallel settings scale seeds modes "
-    "learning data"
+    "package wire tokens trajectory rollout inputs condition replay batch parallel settings scale real_sizes "
+    "seeds modes switches precision experts neighbours learning data"
 )
 UNIRL_TOPICS = (
     "structure sigmas generation conditions constants prompts replaying language conversations weights recipes matrix"

@@ -10,7 +10,8 @@ from adapterkit.calls import compare
 from adapterkit.contracts.cases import BATCH
 from adapterkit.contracts.condition import condition_tokens
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
-from adapterkit.contracts.properties import for_cases, is_refusal, require_same
+from adapterkit.contracts.properties import for_cases, require_same
+from adapterkit.contracts.refusals import is_refusal
 from adapterkit.contracts.trial import TOLERANCE, Trial
 
 # With 18 target and 32 condition tokens, 2 and 5 divide the sum, and 3 and 4 divide only one part.
@@ -49,6 +50,7 @@ def needs_parallel_plan(trial: Trial) -> None:
 
 def replay_with_sp(trial: Trial, sp_size: int, samples: list[int] | None = None) -> torch.Tensor | None:
     """The mean, with the text padded for `sp_size` ranks, or None if the package refuses that size."""
+    trial.replay()  # what is refused on one rank is not refused for its size
     try:
         with torch.no_grad():
             return trial.subject.verl.replay(trial.rollout, 0, samples, sp_size).mean
@@ -71,6 +73,7 @@ def sp_padding(trial: Trial) -> None:
     The training engine adds that padding, which the rollout never saw.
     """
     needs_parallel_plan(trial)
+    is_compared = False
     for sample, length in enumerate(trial.rollout.payload.fields["prompt_embeds_mask"].sum(1).tolist()):
         padding_sizes = (size for size in range(2, LARGEST_SP_SIZE + 1) if length % size)
         replays = ((size, replay_with_sp(trial, size, [sample])) for size in padding_sizes)
@@ -80,6 +83,9 @@ def sp_padding(trial: Trial) -> None:
             )
             where = trial.subject.training_code("prepare_model_inputs")
             require_same(difference, "sequence-parallel padding changes the transition", where)
+            is_compared = True
+    if not is_compared:
+        raise NotApplicable("the package refuses every sequence-parallel size that pads the text")
 
 
 @contract(

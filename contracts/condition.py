@@ -10,7 +10,8 @@ from adapterkit.calls import compare, evaluations
 from adapterkit.contracts.cases import Case
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.mismatches import forbid, replay_against_rollout, rollout_against_stock
-from adapterkit.contracts.properties import for_cases, is_refusal, require_same
+from adapterkit.contracts.properties import for_cases, require_same
+from adapterkit.contracts.refusals import is_deliberate, is_refusal
 from adapterkit.contracts.trial import TOLERANCE, Trial
 from adapterkit.contracts.wire import arguments_of, replay_without
 
@@ -34,7 +35,8 @@ def condition_required(trial: Trial) -> None:
 
     subject = trial.subject
     subject.needs_images()
-    extras = [key for key in trial.rollout.payload.fields if not key.startswith(TRAJECTORY_AND_TEXT)]
+    trial.replay()  # what fails below then fails for the missing condition
+    condition = _condition_fields(trial)
     try:
         subject.verl.engine.generate([server.engine_request({**arguments_of(trial), "image_data": None})])
     except Exception as error:
@@ -44,12 +46,23 @@ def condition_required(trial: Trial) -> None:
     else:
         raise Violation("the rollout accepts a request without a condition image", where=subject.rollout_code)
     try:
-        replay_without(trial, *extras)
-    except Exception:
-        return
-    raise Violation(
-        "training accepts a micro-batch without a condition", where=subject.training_code("prepare_condition")
-    )
+        replay_without(trial, *condition)
+    except Exception as error:
+        # The host's dispatcher raises when `prepare_condition` returns None.
+        if not is_deliberate(error):
+            message = "a micro-batch without a condition fails with an error that does not say so"
+            raise Violation(message, f"{type(error).__name__}: {error}") from error
+    else:
+        where = subject.training_code("prepare_condition")
+        raise Violation("training accepts a micro-batch without a condition", where=where)
+
+
+def _condition_fields(trial: Trial) -> list[str]:
+    """What the rollout returns of the image: the fields that change with its pixels."""
+    fields = trial.rollout.payload.fields
+    others = trial.subject.trial(trial.case.but(vary="image")).rollout.payload.fields
+    extras = [key for key in fields if not key.startswith(TRAJECTORY_AND_TEXT)]
+    return [key for key in extras if compare(key, fields[key], others.get(key), 0)] or extras
 
 
 @contract(
@@ -181,12 +194,12 @@ def condition_crop(trial: Trial) -> None:
         try:
             with trial.policy.module.register_forward_hook(spoil_condition):
                 spoilt = trial.policy.replay(trial.rollout, 0).mean
-        except RuntimeError as error:
+        except Exception as error:
+            if is_refusal(error, trial.subject):
+                raise
             if predicted and all(f"({count})" in str(error) for count in (predicted[-1], (~is_condition).sum().item())):
                 raise Violation("the prediction is not cropped to the target", str(error), where) from error
-            raise NotApplicable("replay fails for another reason") from error
-        except Exception as error:
-            raise NotApplicable("replay fails for another reason") from error
+            raise NotApplicable(f"replay fails for another reason, which `replay-runs` reports: {error}") from error
     if any(mismatch.kind == "latents" for mismatch in replay_against_rollout(trial)):
         raise NotApplicable("replay does not lay its tokens out as the rollout does")
     difference = compare("mean", trial.replays[0].transition.mean, spoilt, TOLERANCE)

@@ -215,7 +215,7 @@ def aspect_ratios(subject: Subject) -> None:
 
 def _probe(subject: Subject, *rows: Row) -> torch.Tensor:
     """The latents of the simplest rollout of these rows."""
-    sampling = Case().sampling(subject.policy.model.recipe)
+    sampling = subject.acceptance.trial(Case()).sampling
     return subject.policy.roll_out(rows, [0] * len(rows), sampling).latents
 
 
@@ -255,7 +255,7 @@ def prompt_length(subject: Subject) -> None:
 def _check_lengths(subject: Subject, by_words: bool) -> None:
     recipe = subject.policy.model.recipe
     tokenizer = subject.verl.agent.model_config.tokenizer
-    _probe(subject, *Case().rows(recipe))  # What fails with any prompt is not the fault of a long one.
+    subject.acceptance.trial(Case())  # What fails with any prompt is not the fault of a long one.
 
     def as_tokenized(text: str) -> str:
         # A stored twin spells most words out. The real tokenizer takes at least one token for each.

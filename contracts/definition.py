@@ -45,8 +45,6 @@ class Contract:
     check: Callable[[Subject], None]
     after: tuple[str, ...]
     """Contracts whose failure, or whose own causes' failure, explains a failure of this one."""
-    despite: tuple[str, ...]
-    """Causes of those causes that, all the same, never explain a failure of this one."""
     hosts: tuple[Host, ...]
     default: bool
     """False for a contract that runs only when selected."""
@@ -65,7 +63,6 @@ def contract(
     *,
     remedy: str,
     after: tuple[str, ...] = (),
-    despite: tuple[str, ...] = (),
     hosts: tuple[Host, ...] = ("verl-omni", "unirl"),
     default: bool = True,
 ) -> Callable[[Check], Check]:
@@ -77,7 +74,7 @@ def contract(
         summary, _, why = (inspect.getdoc(check) or id).partition("\n")
         shares_trials = getattr(check, "shares_trials", False)
         CONTRACTS[id] = Contract(
-            id, summary, " ".join(why.split()), remedy, check, after, despite, hosts, default, shares_trials
+            id, summary, " ".join(why.split()), remedy, check, after, hosts, default, shares_trials
         )
         return check
 

@@ -28,7 +28,7 @@ BF16_OUTPUT_TOLERANCE = 0.05
 """Relative error in norm. Two implementations of one model differ by about 0.01 in bf16."""
 
 
-def _declares_stepwise(trial: Trial) -> bool:
+def declares_stepwise(trial: Trial) -> bool:
     adapter = trial.subject.verl.rollout_adapter
     own = [vars(base) for base in adapter.__mro__ if not base.__module__.startswith(("vllm_omni.", "torch."))]
     written = any(name in body for body in own for name in (*STEP_METHODS, "supports_step_execution"))
@@ -47,8 +47,9 @@ def warm_up(trial: Trial) -> None:
 
     It holds text instead of token ids and asks for one step. The engine does not start if it fails.
     """
+    trial.roll_out()
     policy = trial.subject.open_policy()
-    modes: list[Mode] = ["single", "stepwise"] if _declares_stepwise(trial) else ["single"]
+    modes: list[Mode] = ["single", "stepwise"] if declares_stepwise(trial) else ["single"]
     for mode in modes:
         try:
             policy.engine.warm_up(WARM_UP_SIDE, mode)  # type: ignore[attr-defined]
@@ -59,7 +60,7 @@ def warm_up(trial: Trial) -> None:
     require_same(difference, "a rollout depends on the requests before it", trial.subject.rollout_code)
 
 
-def _roll_out(trial: Trial, mode: Mode, outputs: int = 1) -> Rollout:
+def roll_out_in(trial: Trial, mode: Mode, outputs: int = 1) -> Rollout:
     from adapterkit.hosts.verl_omni import server
 
     policy: Any = trial.policy
@@ -71,7 +72,7 @@ def _roll_out(trial: Trial, mode: Mode, outputs: int = 1) -> Rollout:
     return rollout
 
 
-def _require_same_rollout(trial: Trial, actual: Rollout, message: str) -> None:
+def require_same_rollout(trial: Trial, actual: Rollout, message: str) -> None:
     expected, fields = trial.rollout.payload.fields, actual.payload.fields
     pairs = {key: (value, fields.get(key)) for key, value in expected.items()}
     pairs["log_probs"] = trial.rollout.log_probs, actual.log_probs
@@ -97,9 +98,9 @@ def packed_requests(trial: Trial) -> None:
     """
     if not trial.subject.verl.rollout_adapter.supports_request_batch:
         raise NotApplicable("the adapter does not declare supports_request_batch")
-    _require_same_rollout(trial, _roll_out(trial, "packed"), "a request's result depends on its pack")
+    require_same_rollout(trial, roll_out_in(trial, "packed"), "a request's result depends on its pack")
     with record_calls(trial.policy.rollout_module) as calls:
-        _roll_out(trial, "packed", outputs=2)
+        roll_out_in(trial, "packed", outputs=2)
     for evaluation in evaluations(calls):
         alike = closest(evaluation, trial.rollout_evaluations, TOLERANCE)
         for difference in unmatched([alike], [evaluation], TOLERANCE):
@@ -121,11 +122,11 @@ def step_execution(trial: Trial) -> None:
 
     That mode never calls `forward`, so it is a second copy of the loop, and copies drift.
     """
-    if not _declares_stepwise(trial):
+    if not declares_stepwise(trial):
         raise NotApplicable("the adapter does not declare step-wise execution")
-    _require_same_rollout(trial, _roll_out(trial, "stepwise"), "step-wise execution gives another result")
+    require_same_rollout(trial, roll_out_in(trial, "stepwise"), "step-wise execution gives another result")
     half = Trial(trial.subject, trial.case, trial.subject.bf16_policy)
-    _require_full_precision(half, _roll_out(half, "stepwise").latents)
+    _require_full_precision(half, roll_out_in(half, "stepwise").latents)
 
 
 def _require_full_precision(trial: Trial, latents: torch.Tensor) -> None:

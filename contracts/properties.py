@@ -1,17 +1,15 @@
-"""Turn a check of one trial into a contract over many cases: try each, allow honest refusals, shrink a failure."""
+"""Turn a check of one trial into a contract over many cases: try each, get round refusals, shrink a failure."""
 
 from __future__ import annotations
 
-import dis
 import functools
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adapterkit.calls import Difference
-from adapterkit.contracts.cases import SQUARE, Case
+from adapterkit.contracts.cases import Case
 from adapterkit.contracts.definition import NotApplicable, Violation
+from adapterkit.contracts.refusals import is_refusal, note_refusal
 from adapterkit.errors import CannotRun
 from adapterkit.hosts.policy import TransportError, Unsupported
 
@@ -21,18 +19,6 @@ if TYPE_CHECKING:
 
 # Contracts run from cause to effect, so later failures are mostly folded away and not worth the rollouts.
 FAILURES_TO_SHRINK = 3
-
-
-def is_refusal(error: BaseException, subject: Subject) -> bool:
-    """Whether someone raised this on purpose, with a message, as opposed to tripping over a shape or a None."""
-    if isinstance(error, Unsupported):
-        return True
-    frame = list(traceback.walk_tb(error.__traceback__))[-1][0]
-    on_purpose = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS" and bool(str(error).strip())
-    if Path(frame.f_code.co_filename).is_relative_to(subject.setup.package.path):
-        return on_purpose
-    from_pipeline = "pipeline" in frame.f_globals.get("__name__", "")
-    return on_purpose and from_pipeline and isinstance(error, ValueError | NotImplementedError)
 
 
 def require_same(difference: Difference | None, message: str, where: Callable[..., object] | type | None) -> None:
@@ -63,29 +49,47 @@ class Property:
             raise skipped[0]
 
     def _attempt(self, subject: Subject, case: Case) -> None:
-        """A package may refuse any geometry but the plainest; the rest of the case is then tried on that one."""
-        attempts = dict.fromkeys([case, case.but(size=case.image_size), case.but(size=SQUARE, image_size=SQUARE)])
-        for attempt in attempts:
-            try:
-                return self.check(subject.trial(attempt))
-            except (NotApplicable, CannotRun):
-                raise
-            except Violation as violation:
-                violation.case = attempt
-                raise
-            except Exception as error:
-                refused = is_refusal(error, subject)
-                if refused and self._may_refuse:
-                    return None
-                if isinstance(error, Unsupported):
-                    raise NotApplicable(str(error)) from None
-                if not refused or attempt.size == attempt.image_size == SQUARE:
-                    raise _as_violation(error, attempt) from error
+        """A refused size, CFG or SDE type is replaced, so that it never excuses the rest of the case."""
+        refusal = self._refusal_in(subject, case)
+        if refusal is None:
+            return
+        plainest = subject.acceptance.plainest
+        if plainest is None:
+            raise _as_violation(refusal, case, "the package refuses every size and setting") from refusal
+        nearest = subject.acceptance.nearest(case)
+        # Each aspect may be accepted alone, and refused beside another.
+        at_plainest_size = nearest.but(size=plainest.size, image_size=plainest.image_size)
+        for attempt in (nearest,) if self._may_refuse else (nearest, at_plainest_size):
+            if attempt != case:
+                case, refusal = attempt, self._refusal_in(subject, attempt)
+            if refusal is None:
+                return
+            note_refusal(subject, case, refusal)
+        if not self._may_refuse and refusal:
+            raise _as_violation(refusal, case) from refusal
+
+    def _refusal_in(self, subject: Subject, case: Case) -> Exception | None:
+        """Check the case. Return the error with which the package refused it, if it did."""
+        try:
+            self.check(subject.trial(case))
+        except (NotApplicable, CannotRun):
+            raise
+        except Unsupported as error:
+            raise NotApplicable(str(error)) from None
+        except Violation as violation:
+            violation.case = case
+            raise
+        except Exception as error:
+            if not is_refusal(error, subject):
+                raise _as_violation(error, case) from error
+            return error
+        return None
 
     def _shrunk(self, subject: Subject, case: Case, violation: Violation) -> Violation:
         subject.shrunk += 1
         if subject.only_case or not self._shrinks or subject.shrunk > FAILURES_TO_SHRINK:
             return violation
+        refused_before = len(subject.refused)
         for change in case.simpler():
             smallest = violation.case or case
             if smallest.but(**change) != smallest:
@@ -95,14 +99,15 @@ class Property:
                     pass
                 except Violation as simpler:
                     violation = simpler if simpler.message == violation.message else violation
+        del subject.refused[refused_before:]
         return violation
 
 
-def _as_violation(error: Exception, case: Case) -> Violation:
+def _as_violation(error: Exception, case: Case, message: str | None = None) -> Violation:
     if isinstance(error, TransportError):
         violation = Violation(str(error))
     else:
-        violation = Violation(f"the package raised {type(error).__name__}", str(error))
+        violation = Violation(message or f"the package raised {type(error).__name__}", str(error))
     violation.case = case
     return violation
 
@@ -110,7 +115,7 @@ def _as_violation(error: Exception, case: Case) -> Violation:
 def for_cases(
     *cases: Case, may_refuse: bool = False, shrinks: bool = True
 ) -> Callable[[Callable[[Trial], None]], Property]:
-    """Check these cases, or by default the shared ones. With `may_refuse`, a clear error passes too.
+    """Check these cases, or by default the shared ones. With `may_refuse`, a refusal passes too, and is reported.
 
     A check that takes many rollouts to fail turns `shrinks` off.
     """

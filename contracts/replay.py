@@ -17,7 +17,6 @@ from adapterkit.contracts.trial import LOG_PROB_TOLERANCE, TOLERANCE, Trial
     remedy="Rebuild each call from the stored values with the rollout's timestep rule, guidance and masks, then "
     "combine the branches with its CFG rule and sign.",
     after=("replay-runs", "cfg-condition", "sde-step"),
-    despite=("token-ids", "prompt-embeddings", "condition-latents", "prompt-template", "empty-negative"),
 )
 @for_cases()
 def replay_parity(trial: Trial) -> None:

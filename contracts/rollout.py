@@ -13,7 +13,6 @@ from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation,
 from adapterkit.contracts.mismatches import forbid, mismatches, rollout_against_stock
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.reference import in_layout
-from adapterkit.contracts.stock import PROBE
 from adapterkit.contracts.trial import LOG_PROB_TOLERANCE, TOLERANCE, Trial
 
 if TYPE_CHECKING:
@@ -27,15 +26,26 @@ NOISE_FREE = SMALL.but(
 )
 
 
-@contract("engine-parity", remedy="Report the difference to vLLM-Omni.", after=("window-alignment",), hosts=VERL_OMNI)
+@contract(
+    "engine-parity",
+    remedy="Make your port call the transformer as the diffusers pipeline does, on the same sigmas.",
+    after=("window-alignment",),
+    hosts=VERL_OMNI,
+)
 def engine_parity(subject: Subject) -> None:
-    """Says when the package follows a stock vLLM-Omni pipeline that itself differs from diffusers.
+    """The vLLM-Omni port that the package follows agrees with diffusers.
 
-    That is no fault of the adapter's, and rollout and training still agree. This contract is then skipped with the
-    difference as its reason, and the others take stock vLLM-Omni for their reference.
+    Rollout and training agree even if it does not, but they tune a model that diffusers will run on other inputs. The
+    other contracts then take the port for their reference. A port of your own fails here. For one that vLLM-Omni ships,
+    which is not yours to mend, this contract is skipped with the difference as its reason.
     """
-    if difference := subject.stock.engine_departure or subject.stock.schedule_departure(subject.trial(PROBE)):
+    difference = subject.stock.engine_departure or subject.stock.schedule_departure(subject.stock.probe)
+    if not difference:
+        return
+    port = subject.verl.port
+    if port.__module__.startswith("vllm_omni."):
         raise NotApplicable(f"stock vLLM-Omni itself differs from diffusers, and is the reference here; {difference}")
+    raise Violation(f"the port {port.__name__} differs from the diffusers pipeline", str(difference), port)
 
 
 @contract(

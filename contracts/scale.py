@@ -5,61 +5,22 @@ from __future__ import annotations
 import gc
 import itertools
 import math
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial, wraps
-from typing import Any
-from unittest.mock import patch
+from functools import partial
 
 import torch
 
-from adapterkit.calls import call_of, compare
+from adapterkit.calls import compare
 from adapterkit.contracts.cases import SMALL, Case
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
-from adapterkit.contracts.properties import for_cases, is_refusal, require_same
+from adapterkit.contracts.opening import opening
+from adapterkit.contracts.properties import for_cases, require_same
+from adapterkit.contracts.refusals import is_refusal, note_refusal
 from adapterkit.contracts.trial import SIGMA_TOLERANCE, Trial
 
 REAL_SETTINGS = (((512, 512), 10), ((1536, 1536), 50))
 """Sizes and steps. Schedulers draw their shift through 256 and 4,096 tokens, and these lie between and beyond."""
 LARGEST_CACHE = 128
 """A history or a cache that is full after so many requests is no leak."""
-
-
-@dataclass(frozen=True)
-class Opening:
-    """A sampler at its first transformer call."""
-
-    sigmas: torch.Tensor
-    latent_values: int
-
-
-class _Opened(BaseException):
-    """Not an `Exception`, so that no pipeline catches it."""
-
-
-def _opening(transformer: torch.nn.Module, sample: Callable[[], object]) -> Opening | None:
-    """Stop before anything is computed at that size. None if no Euler scheduler was set up by then."""
-    from diffusers import FlowMatchEulerDiscreteScheduler as Euler
-
-    schedulers, sizes, set_timesteps = [], [], Euler.set_timesteps
-
-    @wraps(set_timesteps)
-    def recorded(scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        schedulers.append(scheduler)
-        set_timesteps(scheduler, *args, **kwargs)
-
-    def stop(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        sizes.append(call_of(module, args, kwargs, torch.empty(64)).evaluations()[0].latent_input.numel())
-        raise _Opened
-
-    with (
-        patch.object(Euler, "set_timesteps", recorded),
-        transformer.register_forward_pre_hook(stop, with_kwargs=True),
-        suppress(_Opened),
-    ):
-        sample()
-    return Opening(schedulers[-1].sigmas.cpu(), sizes[0]) if schedulers and sizes else None
 
 
 @contract(
@@ -76,17 +37,27 @@ def real_size_schedule(trial: Trial) -> None:
     """
     if not getattr(trial.subject.stock.pipeline.scheduler.config, "use_dynamic_shifting", False):
         raise NotApplicable("the schedule does not depend on the size")
+    values_for_each_pixel = trial.rollout.latents[0, 0].numel() / math.prod(trial.case.size)
+    is_compared = False
     for size, steps in REAL_SETTINGS:
         large = trial.subject.trial(trial.case.but(size=size, steps=steps))
+        name = "{}x{} in {} steps".format(*size, steps)
         try:
-            rollout = _opening(trial.policy.rollout_module, large.roll_out)
+            rollout = opening(trial.policy.rollout_module, large.roll_out)
+            large.policy.sigmas(large.sampling)
         except Exception as error:
-            if is_refusal(error, trial.subject):
-                continue
-            raise
-        asked_for = trial.rollout.latents[0, 0].numel() * math.prod(size) / math.prod(trial.case.size)
-        if rollout and rollout.latent_values >= asked_for:  # otherwise the condition image sets the size
-            _require_one_schedule(large, rollout.sigmas, "sigmas at {}x{} in {} steps".format(*size, steps))
+            if not is_refusal(error, trial.subject):
+                raise
+            note_refusal(trial.subject, name, error)
+            continue
+        if rollout is None or rollout.sigmas is None:
+            raise NotApplicable("the rollout sets up no Euler scheduler before its first step")
+        # With fewer values, the condition image has set the size.
+        if rollout.evaluation.latent_input.numel() >= values_for_each_pixel * math.prod(size):
+            _require_one_schedule(large, rollout.sigmas, f"sigmas at {name}")
+            is_compared = True
+    if not is_compared:
+        raise NotApplicable("the rollout does not sample at the real sizes that were asked for")
 
 
 def _require_one_schedule(trial: Trial, rollouts: torch.Tensor, name: str) -> None:
@@ -95,8 +66,8 @@ def _require_one_schedule(trial: Trial, rollouts: torch.Tensor, name: str) -> No
     require_same(difference, "at a real size, training's sigmas are not the rollout's", where)
     departures = []
     for pipeline, run in subject.stock.samplers():
-        stock = _opening(pipeline.transformer, partial(run, trial.rows[0], trial.sampling))
-        departures.append(compare(name, stock.sigmas, trial.sigmas, SIGMA_TOLERANCE) if stock else None)
+        stock = opening(pipeline.transformer, partial(run, trial.rows[0], trial.sampling))
+        departures.append(compare(name, stock and stock.sigmas, trial.sigmas, SIGMA_TOLERANCE))
         if not departures[-1]:
             return
     require_same(departures[0], "at a real size, the sigmas are not the stock pipeline's", where)

@@ -22,6 +22,7 @@ ROOMY_WINDOW = SMALL.but(steps=7, window=(1, 0, 6))
 WINDOW_DRAWS = 20
 """A fair draw takes the same of two places that often once in half a million packages."""
 GPUS = 8
+GROUP_SIZE = 4
 RELATED = 0.3
 """A correlation that independent draws of a few hundred values do not reach."""
 
@@ -76,7 +77,9 @@ def seed_list(trial: Trial) -> None:
         try:
             runs.append(engine.generate([request])[0].trajectory_latents)
         except Exception as error:
-            raise NotApplicable("the rollout takes no list of generators, and VeRL-Omni sends none") from error
+            raise NotApplicable(
+                f"VeRL-Omni sends no list of generators, and the rollout takes none: {error}"
+            ) from error
     difference = compare("latents", runs[0], runs[1], 0)
     require_same(difference, "with a list of generators, the same seed gives other noise", trial.subject.rollout_code)
 
@@ -147,12 +150,15 @@ def _independent_rollouts(trial: Trial) -> Iterator[Rollout]:
 )
 @for_cases(ROOMY_WINDOW)
 def group_window(trial: Trial) -> None:
-    """Under MixGRPO, all samples of a training step share one window.
+    """All samples of a training step share one window, in a generated package and wherever the recipe asks for it.
 
-    With a window each, rewards spread with the window's place, and the advantages mostly measure that.
+    With a window each, rewards spread with the window's place, and the advantages mostly measure that. A recipe asks
+    for one window by using MixGRPO, or by setting `sde_window_seed`.
     """
-    if trial.subject.verl.algorithm != "mix_grpo":
-        raise NotApplicable("only mix_grpo declares a shared window")
-    starts = trial.policy.roll_out(trial.rows * 4, range(4), trial.sampling).timesteps[:, 0]
+    subject = trial.subject
+    is_asked = subject.verl.algorithm == "mix_grpo" or subject.policy.model.recipe.sde_window_seed is not None
+    if not is_asked and not subject.is_generated:
+        raise NotApplicable("the recipe does not ask for a shared window")
+    starts = trial.policy.roll_out(trial.rows * GROUP_SIZE, range(GROUP_SIZE), trial.sampling).timesteps[:, 0]
     if len(starts.unique()) > 1:
         raise Violation("the samples of a group have different windows", f"they start at timesteps {starts.tolist()}")

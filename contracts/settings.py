@@ -11,7 +11,8 @@ from adapterkit.contracts import replay, rollout, trajectory
 from adapterkit.contracts.cases import GUIDED, SMALL, TALL, WIDE, Case
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.mismatches import forbid, rollout_against_stock
-from adapterkit.contracts.properties import for_cases, is_refusal
+from adapterkit.contracts.properties import for_cases
+from adapterkit.contracts.refusals import is_refusal
 from adapterkit.contracts.trial import TOLERANCE, Trial
 
 ALL_AGREE = ("replay-transition", "decoded-output", "request-isolation")
@@ -136,7 +137,7 @@ def negative_prompt(trial: Trial) -> None:
 
 @contract(
     "cfg-inputs",
-    remedy="Raise when the config asks for CFG and the micro-batch has no negative embeddings.",
+    remedy="Raise ValueError when the config asks for CFG and the micro-batch has no negative embeddings.",
     after=ALL_AGREE,
     hosts=VERL_OMNI,
 )
@@ -146,14 +147,18 @@ def cfg_inputs(trial: Trial) -> None:
 
     Training reads its own copy of the settings, and a reference model may use another scale than sampling did.
     """
-    guided = trial.subject.trial(GUIDED)
+    scales = {"true_cfg_scale": GUIDED.true_cfg_scale, "guidance_scale": GUIDED.guidance_scale}
+    guided = trial.subject.acceptance.trial(trial.case.but(**scales))
     if len(guided.evaluations_at(0, 0)) == len(trial.evaluations_at(0, 0)):
         raise NotApplicable("the rollout runs the same branches with CFG on and off")
     unguided = trial.replays[0]
     try:
         with torch.no_grad():
             mean = trial.policy.replay(dataclasses.replace(trial.rollout, sampling=guided.sampling), 0).mean
-    except Exception:
+    except Exception as error:
+        if not is_refusal(error, trial.subject):
+            message = "without negative embeddings, CFG in training fails with an error that does not say so"
+            raise Violation(message, f"{type(error).__name__}: {error}") from error
         return
     if torch.equal(mean, unguided.transition.mean):
         where = trial.subject.training_code("forward_and_sample_previous_step")

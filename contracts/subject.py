@@ -12,14 +12,18 @@ import torch
 
 from adapterkit import hosts
 from adapterkit.contracts import cases
+from adapterkit.contracts.acceptance import Acceptance
 from adapterkit.contracts.cases import Case
 from adapterkit.contracts.definition import NotApplicable
 from adapterkit.contracts.stock import Stock
 from adapterkit.contracts.trial import Trial
 from adapterkit.hosts.policy import NotDiffusion, Policy, Setup
+from adapterkit.reference_models.twins.classes import import_class
 
 if TYPE_CHECKING:
     from adapterkit.hosts.verl_omni.policy import VerlOmniPolicy
+
+GENERATED_MARK = b"# Written by adapterkit"
 
 
 class Subject:
@@ -40,6 +44,7 @@ class Subject:
         self.report_progress: Callable[[str], None] = lambda note: None
         """Call it as long work moves on, with a note such as "row 7 of 900". The time limit then starts again."""
         self.stock = Stock(self)
+        self.acceptance = Acceptance(self)
         self.shrunk = 0
         self.glancing = False
         self._policy: Policy | None = None
@@ -90,6 +95,24 @@ class Subject:
     def needs_images(self) -> None:
         if not self.policy.model.recipe.max_images:
             raise NotApplicable("the model takes no condition image")
+
+    @property
+    def is_generated(self) -> bool:
+        """Whether `new` wrote the package."""
+        init = self.setup.package.path / "__init__.py"
+        return init.is_file() and GENERATED_MARK in init.read_bytes()
+
+    @property
+    def inherited_modules(self) -> set[str]:
+        """The modules of the port and of the other classes that the package builds on."""
+        if self._policy is None:
+            return set()
+        if self.setup.package.host == "unirl":
+            classes = [self.rollout_code, import_class(*self._policy.model.pipeline.split(":"))]
+        else:
+            classes = [self.verl.rollout_adapter, self.verl.training_adapter]
+        bases = (base for each in classes if each for base in each.__mro__)
+        return {base.__module__ for base in bases if not base.__module__.startswith("torch.")}
 
     @property
     def rollout_code(self) -> type | None:

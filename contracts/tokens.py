@@ -5,12 +5,16 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from adapterkit.contracts.cases import Case
 from adapterkit.contracts.definition import VERL_OMNI, NotApplicable, Violation, contract
 from adapterkit.contracts.properties import for_cases
+from adapterkit.contracts.refusals import is_refusal, note_refusal
 from adapterkit.contracts.trial import Trial
 from adapterkit.contracts.wire import arguments_of
 
@@ -32,6 +36,7 @@ def token_ids(trial: Trial) -> None:
     Decoding ids and tokenising the text again gives other ids for some prompts, so the policy sees another prompt.
     So it does when a long prompt is cut together with its end token.
     """
+    trial.roll_out()
     _require_end_tokens(trial)
     policy, sent = trial.subject.verl, arguments_of(trial)
     other_row = dataclasses.replace(trial.rows[0], prompt="Zebra " + trial.rows[0].prompt)
@@ -64,8 +69,11 @@ def _require_end_tokens(trial: Trial) -> None:
         *text, end = sent["extra_prompt_ids"][name]
         try:
             received = _encoder_inputs(trial.subject, sent)
-        except Exception:
-            continue  # A prompt past the limit may fail, as long as it is not changed in silence.
+        except Exception as error:
+            if not is_refusal(error, trial.subject):
+                raise
+            note_refusal(trial.subject, f"a prompt of more than {limit} tokens", error)
+            continue
         # What was cut with its end token is a mere beginning of what was sent.
         if end == entry["tokenizer"].eos_token_id and any(len(ids) > 1 and ids == text[: len(ids)] for ids in received):
             evidence = f"extra_tokenizers.{name} has max_length {entry['max_length']}; max_sequence_length is {limit}"
@@ -92,20 +100,25 @@ def _stray_token(tokenizer: Any, context: list[int]) -> int | None:
 def _encoder_inputs(subject: Subject, arguments: dict[str, Any]) -> list[list[int]]:
     from adapterkit.hosts.verl_omni import server
 
-    seen: list[list[int]] = []
     engine = subject.verl.engine
-    tables = [module for module in engine.pipeline.modules() if "Embedding" in type(module).__name__]
-    handles = [
-        table.register_forward_pre_hook(lambda _, args: seen.extend(ids.flatten().tolist() for ids in args[:1]))
-        for table in tables
-        if hasattr(table, "num_embeddings")
-    ]
-    try:
+    with recorded_token_ids([engine.pipeline]) as seen:
         engine.execute([engine.prepare(server.engine_request(arguments))])
-    finally:
-        for handle in handles:
-            handle.remove()
     return seen
+
+
+@contextmanager
+def recorded_token_ids(models: Iterable[torch.nn.Module]) -> Iterator[list[list[int]]]:
+    """Yield a list that gains the ids of each call to an embedding table in `models`."""
+    seen: list[list[int]] = []
+
+    def record(_: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> None:
+        seen.extend(ids.flatten().tolist() for ids in args[:1])
+
+    with ExitStack() as hooks:
+        for module in (module for model in models for module in model.modules()):
+            if "Embedding" in type(module).__name__ and hasattr(module, "num_embeddings"):
+                hooks.enter_context(module.register_forward_pre_hook(record))
+        yield seen
 
 
 def _occurs(part: list[int], sequences: list[list[int]]) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 
 import torch
 
@@ -70,15 +69,16 @@ def output_size(trial: Trial) -> None:
 def schedule(trial: Trial) -> None:
     """Training's sigmas are the stock pipeline's, and every stored timestep is exactly one of them.
 
-    Replay finds each sigma by an exact match of the timestep, and a schedule of its own trains another sampler.
+    Replay finds each sigma by an exact match of the timestep, and a schedule of its own trains another sampler. A
+    checkpoint with a multistep solver, which has no SDE form, still sets the shift.
     """
     if len(trial.sigmas) != trial.case.steps + 1:
         evidence = f"{len(trial.sigmas) - 1} steps instead of {trial.case.steps}"
         raise Violation(
             "training's schedule has the wrong length", evidence, trial.subject.training_code("set_timesteps")
         )
-    if _has_stock_schedule(trial) and not trial.subject.stock.schedule_departure(trial):
-        difference = compare("sigmas", trial.references[0].own_sigmas, trial.sigmas, SIGMA_TOLERANCE)
+    if not trial.policy.pins_schedule and not trial.subject.stock.schedule_departure(trial):
+        difference = trial.subject.stock.schedule_difference(trial)
         message = "training's sigmas are not the stock pipeline's"
         require_same(difference, message, trial.subject.training_code("set_timesteps"))
     for sample, timesteps in enumerate(trial.rollout.timesteps):
@@ -87,12 +87,6 @@ def schedule(trial: Trial) -> None:
             "timesteps", trial.sigmas[first : first + len(timesteps)] * 1000, timesteps, SIGMA_TOLERANCE
         )
         require_same(difference, "the stored timesteps are not on training's schedule", trial.subject.rollout_code)
-
-
-def _has_stock_schedule(trial: Trial) -> bool:
-    """A multistep solver has no SDE form, so a package for such a checkpoint brings a schedule of its own."""
-    index = json.loads((trial.policy.model.path / "model_index.json").read_bytes())
-    return not trial.policy.pins_schedule and index["scheduler"][1] == "FlowMatchEulerDiscreteScheduler"
 
 
 @contract(

@@ -14,6 +14,7 @@ from adapterkit.calls import Call, Evaluation, evaluations, record_calls
 from adapterkit.contracts.cases import Case
 from adapterkit.contracts.definition import Violation
 from adapterkit.contracts.reference import Reference, in_layout
+from adapterkit.contracts.refusals import is_refusal
 from adapterkit.contracts.sde import Step, expected_step
 from adapterkit.hosts.policy import Policy, Rollout, Transition
 
@@ -41,11 +42,18 @@ class Trial:
         self.subject, self.case, self.policy = subject, case, policy
         self.rows = (case if policy.takes_negative_prompts else case.but(negative_words=0)).rows(policy.model.recipe)
         self.sampling = case.sampling(policy.model.recipe)
+        self._refusal: Exception | None = None
 
     @cached_property
     def _recorded_rollout(self) -> tuple[Rollout, list[Evaluation]]:
-        with record_calls(self.policy.rollout_module) as calls:
-            rollout = self.policy.roll_out(self.rows, self.case.seeds, self.sampling)
+        if self._refusal:
+            raise self._refusal
+        try:
+            with record_calls(self.policy.rollout_module) as calls:
+                rollout = self.policy.roll_out(self.rows, self.case.seeds, self.sampling)
+        except Exception as error:
+            self._refusal = error if is_refusal(error, self.subject) else None
+            raise
         return rollout, evaluations(calls)
 
     def roll_out(self) -> Rollout:
@@ -76,6 +84,10 @@ class Trial:
                 self.subject.rollout_code,
             )
         return found
+
+    def replay(self) -> list[Replayed]:
+        """As `roll_out`, for both sides."""
+        return self.replays
 
     @cached_property
     def replays(self) -> list[Replayed]:

@@ -10,7 +10,9 @@ import torch
 from adapterkit.calls import compare
 from adapterkit.contracts.cases import WIDE, Case
 from adapterkit.contracts.definition import NotApplicable, Violation, contract
-from adapterkit.contracts.properties import require_same
+from adapterkit.contracts.properties import for_cases, require_same
+from adapterkit.contracts.refusals import is_refusal
+from adapterkit.contracts.trial import Trial
 from adapterkit.contracts.unirl import UNIRL
 from adapterkit.contracts.unirl.probes import batch_difference, diffusion_probe, probe_of
 
@@ -24,33 +26,30 @@ if TYPE_CHECKING:
     after=("shared-module",),
     hosts=UNIRL,
 )
-def latent_shape(subject: Subject) -> None:
+@for_cases(Case(), Case(size=WIDE, image_size=WIDE), shrinks=False)
+def latent_shape(trial: Trial) -> None:
     """`latent_shape` is the shape of the latents that `generate` denoises.
 
     The trainer draws the starting noise in that shape. Without it, the seed and `init_same_noise` silently do nothing.
     """
-    policy = diffusion_probe(subject).policy
-    runtime, recipe = policy.runtime, policy.model.recipe
-    where = getattr(runtime.classes.pipeline, "latent_shape", None)
+    policy, case = diffusion_probe(trial.subject).policy, trial.case
+    where = getattr(policy.runtime.classes.pipeline, "latent_shape", None)
     if where is None:
-        raise Violation("the pipeline has no `latent_shape`", where=runtime.classes.pipeline)
-    for case in (Case(), Case(size=WIDE, image_size=WIDE)):
-        try:
-            params = policy.params(case.sampling(recipe))
-            if params.init_noise_latent_shape is None and case.size != WIDE:
-                raise Violation("`latent_shape` raises NotImplementedError, and so the trainer ignores it", where=where)
-            declared, params.init_noise_latent_shape = tuple(params.init_noise_latent_shape), None
-            if case.size == WIDE and len(declared) > 2 and declared[-2] > declared[-1]:
-                raise Violation("`latent_shape` swaps the height and the width", f"{declared} for {case}", where)
-            part = runtime.generate(policy.request(case.rows(recipe), params), subject.seed).parts[-1]
-        except Violation:
+        raise Violation("the pipeline has no `latent_shape`", where=policy.runtime.classes.pipeline)
+    params = policy.params(trial.sampling)
+    if params.init_noise_latent_shape is None:
+        raise Violation("`latent_shape` raises NotImplementedError, and so the trainer ignores it", where=where)
+    declared, params.init_noise_latent_shape = tuple(params.init_noise_latent_shape), None
+    if case.size[0] < case.size[1] and len(declared) > 2 and declared[-2] > declared[-1]:
+        raise Violation("`latent_shape` swaps the height and the width", f"{declared} for {case}", where)
+    try:
+        part = policy.runtime.generate(policy.request(trial.rows, params), trial.subject.seed).parts[-1]
+    except Exception as error:
+        if is_refusal(error, trial.subject):
             raise
-        except Exception as error:
-            if case.size == WIDE:
-                return  # it may refuse this size, and `sizes` judges how
-            raise NotApplicable(f"`generate` fails for another reason: {error}") from error
-        if declared != (used := tuple(part.segment.latents.shape[2:])):
-            raise Violation("`latent_shape` is not what `generate` uses", f"{declared}, not {used}, for {case}", where)
+        raise NotApplicable(f"`generate` fails for another reason, which `rollout-output` reports: {error}") from error
+    if declared != (used := tuple(part.segment.latents.shape[2:])):
+        raise Violation("`latent_shape` is not what `generate` uses", f"{declared}, not {used}, for {case}", where)
 
 
 @contract(

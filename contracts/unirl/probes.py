@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 
 from adapterkit.calls import Difference, compare
-from adapterkit.contracts.cases import GUIDED, SQUARE, WIDE, Case
+from adapterkit.contracts.cases import GUIDED, WIDE, Case
 from adapterkit.contracts.definition import NotApplicable, Violation
-from adapterkit.contracts.properties import is_refusal
+from adapterkit.contracts.refusals import is_deliberate
 from adapterkit.contracts.trial import TOLERANCE
 from adapterkit.records import Sampling
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from adapterkit.hosts.unirl.policy import UniRLPolicy
     from adapterkit.hosts.unirl.runtime import Runtime
 
-TWO_ROWS = GUIDED.but(prompt_words=(2, 7), steps=4, window=(2, 0, 2))
+TWO_ROWS = GUIDED.but(size=(32, 64), image_size=WIDE, prompt_words=(2, 7), steps=4, window=(2, 0, 2))
 QUESTIONS = ("Why?", "Name the colour of the sky above a house, and then explain how a photo of it should look.")
 
 AnyProbe = TypeVar("AnyProbe", bound="Probe")
@@ -78,16 +78,7 @@ class DiffusionProbe(Probe):
 
     @cached_property
     def case(self) -> Case:
-        """The smallest geometry that the package does not refuse."""
-        for case in (TWO_ROWS.but(size=(32, 64), image_size=WIDE), TWO_ROWS.but(size=WIDE, image_size=WIDE)):
-            try:
-                self.subject.trial(case).roll_out()
-            except Exception as error:
-                if not is_refusal(error, self.subject):
-                    raise
-            else:
-                return case
-        return TWO_ROWS.but(size=SQUARE)
+        return self.subject.acceptance.trial(TWO_ROWS).case
 
     def request(self, group_size: int = 1, **params: Any) -> Any:
         changed = dataclasses.replace(self.policy.params(self._configured()), samples_per_prompt=group_size, **params)
@@ -163,11 +154,15 @@ def language_probe(subject: Subject) -> LanguageProbe:
 
 
 def require_error(action: Callable[[], object], message: str, where: Callable[..., object] | type | None) -> None:
+    """`message` says what it means that `action` returns. A crash is no better than that."""
     try:
         action()
-    except Exception:
-        return
-    raise Violation(message, where=where)
+    except Exception as error:
+        if not is_deliberate(error):
+            evidence = f"it only trips later, over {type(error).__name__}: {error}"
+            raise Violation(message, evidence, where) from error
+    else:
+        raise Violation(message, where=where)
 
 
 def batch_difference(name: str, expected: Any, actual: Any, tolerance: float = TOLERANCE) -> Difference | None:

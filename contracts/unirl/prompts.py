@@ -70,7 +70,7 @@ def empty_negative(trial: Trial) -> None:
     if len(trial.evaluations_at(0, 0)) < 2:
         raise NotApplicable("the rollout has no negative branch")
     empty = trial.policy.model.recipe.negative_prompt
-    unguided = trial.subject.trial(trial.case.but(true_cfg_scale=0.0, guidance_scale=0.0))
+    unguided = trial.subject.acceptance.trial(trial.case.but(true_cfg_scale=0.0, guidance_scale=0.0))
     encoded, expected = _strings_for(trial, trial.rows[0].prompt), _strings_for(unguided, empty)
     if not encoded:
         raise NotApplicable("the package calls no tokenizer of transformers")

@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -14,19 +15,51 @@ AREA_CONSTANTS = {
 }
 SIZE_FUNCTION = "calculate_dimensions"
 
+Namespace = dict[str, Any]
+
+
+class _SmallArea(int):
+    """Remembers the area that it stands for, also in a module that has since imported it."""
+
+    real_area: Any
+
 
 def shrink_pixel_areas() -> None:
     """Turn the areas down to `AREA` in every module imported so far, copies made by `from ... import` included."""
-    for module in list(sys.modules.values()):
-        if not isinstance(module, ModuleType):
-            continue
-        # Asking a lazy module for an attribute would make it import something.
-        names = object.__getattribute__(module, "__dict__")
+    for names in _namespaces():
+        shrink_pixel_areas_in(names)
+
+
+def shrink_pixel_areas_in(names: Namespace) -> None:
+    for name in AREA_CONSTANTS & names.keys():
+        if not isinstance(names[name], _SmallArea):
+            small = _SmallArea(AREA)
+            small.real_area = names[name]
+            names[name] = small
+    function = names.get(SIZE_FUNCTION)
+    if isinstance(function, FunctionType) and not hasattr(function, "uncapped"):
+        names[SIZE_FUNCTION] = _capped(function)
+
+
+@contextmanager
+def real_pixel_areas() -> Iterator[None]:
+    """Give every module its own areas back for a while: turned down, a wrong area equals the right one."""
+    for names in _namespaces():
         for name in AREA_CONSTANTS & names.keys():
-            names[name] = AREA
-        function = names.get(SIZE_FUNCTION)
-        if isinstance(function, FunctionType) and not hasattr(function, "is_capped"):
-            names[SIZE_FUNCTION] = _capped(function)
+            names[name] = getattr(names[name], "real_area", names[name])
+        if isinstance(function := names.get(SIZE_FUNCTION), FunctionType):
+            names[SIZE_FUNCTION] = getattr(function, "uncapped", function)
+    try:
+        yield
+    finally:
+        shrink_pixel_areas()
+
+
+def _namespaces() -> Iterator[Namespace]:
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType):
+            # Asking a lazy module for an attribute would make it import something.
+            yield object.__getattribute__(module, "__dict__")
 
 
 def _capped(calculate_dimensions: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,5 +67,5 @@ def _capped(calculate_dimensions: Callable[..., Any]) -> Callable[..., Any]:
     def capped(target_area: float, *args: Any, **kwargs: Any) -> Any:
         return calculate_dimensions(min(target_area, AREA), *args, **kwargs)
 
-    vars(capped)["is_capped"] = True
+    vars(capped)["uncapped"] = calculate_dimensions
     return capped

@@ -17,8 +17,10 @@ from adapterkit.reference_models.twins.checkpoint import open_checkpoint
 from adapterkit.reference_models.twins.classes import import_class
 
 
-def load_stock(path: Path | str, pipeline: str, device: str | torch.device = "cpu") -> DiffusionPipeline:
-    """Load the checkpoint in fp32 as `pipeline` ("module:Class"), whatever its own `_class_name` is."""
+def load_stock(
+    path: Path | str, pipeline: str, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> DiffusionPipeline:
+    """Load the checkpoint as `pipeline` ("module:Class"), whatever its own `_class_name` is."""
     module, _, name = pipeline.partition(":")
     pipeline_class = import_class(module, name)
     if DiffusionPipeline not in getattr(pipeline_class, "__mro__", ()):
@@ -26,7 +28,7 @@ def load_stock(path: Path | str, pipeline: str, device: str | torch.device = "cp
     checkpoint = open_checkpoint(str(path), weights=True)
     try:
         with no_progress_bars():
-            stock = pipeline_class.from_pretrained(checkpoint.path, torch_dtype=torch.float32, use_safetensors=True)
+            stock = pipeline_class.from_pretrained(checkpoint.path, torch_dtype=dtype, use_safetensors=True)
         stock.to(device)
     except Exception as error:
         raise CannotRun(f"{name} cannot load {path}: {error}") from error

@@ -90,7 +90,7 @@ def test_no_seed_raises_an_alarm_on_a_generated_package(family, tmp_path):
 
 
 def test_every_contract_has_a_package_that_trips_it():
-    tested_elsewhere = {"wired", "unique-key", "engine-parity"}
+    tested_elsewhere = {"wired", "unique-key"}
     ours = {id for id, each in CONTRACTS.items() if "verl-omni" in each.hosts and not id.startswith("data-")}
     assert ours - tested_elsewhere == {fault.contract for fault in FAULTS}
 

@@ -64,6 +64,36 @@ def _changed(*arguments, **named):
 Training.prepare_model_inputs = _changed""")
 
 
+def refusing(condition, how='raise ValueError("this is not supported")'):
+    """The rollout of `own_loop` does `how` whenever `condition` holds."""
+    return before(rollout, "prepared = ", f"if {condition}:\n            {how}")
+
+
+def recipe(setting):
+    return Edit("../pyproject.toml", None, f"[tool.adapterkit.packages.my_flow_grpo.recipe]\n{setting}")
+
+
+def on_own_port(change):
+    """A generated Qwen-Image package whose port is a module of the project."""
+    stock = "from vllm_omni.diffusion.models.qwen_image.pipeline_qwen_image import"
+    port = f"""{stock} QwenImagePipeline as Stock
+class QwenImagePipeline(Stock):
+    def __init__(self, *, od_config, prefix=""):
+        super().__init__(od_config=od_config, prefix=prefix)
+        {change}"""
+    return [Edit("../my_port.py", None, port), rollout(stock, "from my_port import")]
+
+
+QWEN, WAN = "QwenImagePipeline", "WanPipeline"
+OFF_COARSE_GRID = "params.height % 64 or params.width % 64"
+OBLONG = "params.height != params.width"
+STOCK_POST_PROCESS = "stock.get_qwen_image_edit_plus_post_process_func"
+NO_CACHE_REFUSAL = rollout('if od_config.cache_backend not in (None, "none"):', "if False:")
+NO_EXPERT_REFUSAL = rollout('if getattr(self, "transformer_2", None) is not None:', "if False:")
+ZERO_TAKEN_FOR_UNSET = rollout(
+    "params.true_cfg_scale or 0", 'params.true_cfg_scale or 4.0 * ("negative_prompt_ids" in prompt)'
+)
+
 FAULTS = [
     # The package
     Fault("syntax error", "imports", "SyntaxError", training(None, "def broken(:")),
@@ -441,7 +471,7 @@ FAULTS = [
         "alpha channel kept",
         "condition-delivery",
         "",
-        Edit("agent_loop.py", '.convert("RGB")', ""),
+        Edit("agent_loop.py", "on_white(Image.open(file))", "Image.open(file)"),
         like="FluxKontextPipeline",
     ),
     Fault(
@@ -466,6 +496,12 @@ FAULTS = [
             "            return None\n",
             '            return {"image_latents": latents[:, 0] * 0, "img_shapes": [[(1, 6, 6)] * 2], "sp_size": 1}\n',
         ),
+    ),
+    Fault(
+        "training trips over the missing condition",
+        "condition-required",
+        "micro-batch without a condition fails",
+        training("            return None\n", "            return condition.shape\n"),
     ),
     Fault("another key", "condition-keys", "no condition", training('"condition_image_latents"', '"cond_latents"')),
     Fault(
@@ -643,17 +679,157 @@ FAULTS = [
         "",
         before(rollout, "height, width = params", 'del prepared["vae_images"][1:], prepared["vae_image_sizes"][1:]'),
     ),
+    Fault("K3 zero taken for unset", "knobs", "", ZERO_TAKEN_FOR_UNSET),
+    Fault("zero taken for unset, behind a refused size", "knobs", "", ZERO_TAKEN_FOR_UNSET, refusing(OFF_COARSE_GRID)),
     Fault(
-        "K3 zero taken for unset",
-        "knobs",
-        "",
-        rollout("params.true_cfg_scale or 0", 'params.true_cfg_scale or 4.0 * ("negative_prompt_ids" in prompt)'),
+        "CFG trips over the missing embeddings",
+        "cfg-inputs",
+        "does not say so",
+        training('raise ValueError("true_cfg_scale > 1 needs negative embeddings")', "negative_embeds.shape"),
     ),
     Fault(
         "K5 CFG skipped in silence",
         "cfg-inputs",
         "ignores",
         training('raise ValueError("true_cfg_scale > 1 needs negative embeddings")', "return positive, None"),
+    ),
+    # Refusals
+    Fault("an assert for a size", "rollout-output", "AssertionError", refusing(OBLONG, 'assert False, "not square"')),
+    Fault(
+        "a crash passed on as a RuntimeError",
+        "rollout-output",
+        "RuntimeError",
+        refusing(OBLONG, 'raise RuntimeError("the rollout failed: shapes differ")'),
+    ),
+    Fault(
+        "a crash wrapped in a ValueError",
+        "rollout-output",
+        "ValueError",
+        refusing(
+            OBLONG,
+            "try: torch.ones(params.height) + torch.ones(params.width)\n"
+            "            except Exception as error: raise ValueError(f'the rollout failed: {error}')",
+        ),
+    ),
+    Fault("everything refused", "rollout-output", "refuses every", refusing("True")),
+    Fault(
+        "every size but one refused",
+        "recipe-settings",
+        "height 512",
+        refusing("(params.height, params.width) != (96, 96)"),
+    ),
+    Fault("the recipe's CFG refused", "recipe-settings", "true_cfg_scale 4", refusing("run.scale == 4")),
+    Fault(
+        "the recipe's size refused in training",
+        "recipe-settings",
+        "refuses",
+        before(training, "shared = ", "if latents.shape[2] == 1024: raise ValueError('too many tokens')"),
+    ),
+    Fault(
+        "the recipe's length refused",
+        "recipe-settings",
+        "num_frames 81",
+        recipe("num_frames = 81"),
+        before(rollout, "if params.generator is None:", "if params.num_frames > 49: raise ValueError('too long')"),
+        like=WAN,
+    ),
+    # What a twin, or our own engine, would hide
+    Fault(
+        "the encoder's pixel area used for the VAE",
+        "pixel-areas",
+        "hidden_states",
+        rollout(None, "VAE_IMAGE_SIZE = 384 * 384"),
+        before(
+            rollout,
+            "height, width = params",
+            "sizes = [stock.calculate_dimensions(VAE_IMAGE_SIZE, each.width / each.height) for each in images]\n"
+            '        prepared["vae_image_sizes"] = sizes\n'
+            '        prepared["vae_images"] = [self.image_processor.preprocess(each, h, w).unsqueeze(2) '
+            "for each, (w, h) in zip(images, sizes)]",
+        ),
+    ),
+    Fault(
+        "the VAE's pixel area used for the encoder",
+        "pixel-areas",
+        "encoder_hidden_states",
+        in_generated(
+            "from vllm_omni.diffusion.models.qwen_image import pipeline_qwen_image_edit_plus as port\n"
+            "port.CONDITION_IMAGE_SIZE = 256 * 256"
+        ),
+        like="QwenImageEditPlusPipeline",
+    ),
+    Fault(
+        "no shift for a multistep checkpoint",
+        "schedule",
+        "sigmas",
+        *both('shift=config["flow_shift"]', "shift=1"),
+        like=WAN,
+    ),
+    Fault(
+        "positions cast to bf16",
+        "position-metadata",
+        "img_ids",
+        on_replay_inputs("{**kwargs, 'img_ids': kwargs['img_ids'].bfloat16()}"),
+        like="LongCatImagePipeline",
+    ),
+    Fault(
+        "rotary frequencies cast with the encoder",
+        "bf16-buffers",
+        "inv_freq",
+        before(rollout, "self.scheduler = ", "self.text_encoder.to(od_config.dtype)"),
+    ),
+    Fault(
+        "a port that crops the prompt elsewhere",
+        "engine-parity",
+        "encoder_hidden_states",
+        *on_own_port("self.prompt_template_encode_start_idx += 1"),
+        like=QWEN,
+    ),
+    # The engine's switches and tables
+    Fault(
+        "one placeholder for every prompt",
+        "prompt-cache",
+        "another prompt",
+        rollout('{"prompt": placeholder(ids)}', '{"prompt": "promptplaceholder"}'),
+        like=QWEN,
+    ),
+    Fault(
+        "one placeholder for every negative prompt",
+        "prompt-cache",
+        "another negative",
+        rollout("placeholder(negative)", '"negativeplaceholder"'),
+        like="StableDiffusion3Pipeline",
+    ),
+    Fault(
+        "the port's steps left open",
+        "inherited-steps",
+        "port's own steps",
+        rollout("if od_config.step_execution or od_config.streaming_output:", "if False:"),
+        like=QWEN,
+    ),
+    Fault("TeaCache allowed", "skipped-steps", "tea_cache", NO_CACHE_REFUSAL, like=QWEN),
+    Fault("cache-dit allowed", "skipped-steps", "cache_dit", NO_CACHE_REFUSAL, like=WAN),
+    Fault("one expert replays both", "two-experts", "replay's mean", NO_EXPERT_REFUSAL, like=WAN),
+    Fault(
+        "one expert takes every step",
+        "two-experts",
+        "with two experts",
+        NO_EXPERT_REFUSAL,
+        before(rollout, "if params.generator is None:", "self.transformer_2 = None"),
+        like=WAN,
+    ),
+    Fault(
+        "the engine's own name registered",
+        "other-algorithms",
+        "replaces QwenImageEditPlusPipeline",
+        *both('"MyEditPipeline"', '"QwenImageEditPlusPipeline"'),
+    ),
+    Fault(
+        "the engine's post-processor replaced",
+        "other-algorithms",
+        "post-processing",
+        rollout(f"wrap_rollout_postprocessor({STOCK_POST_PROCESS}", "wrap_rollout_postprocessor(shipped"),
+        rollout(None, f"shipped, {STOCK_POST_PROCESS} = {STOCK_POST_PROCESS}, lambda config: lambda x: x / 2 + 0.5"),
     ),
     # Seeds
     Fault("E1 global step noise", "seed-repeats", "same seed", rollout("generator=state.sampling.generator,", "")),
@@ -686,6 +862,15 @@ FAULTS = [
         ),
     ),
     Fault("E5 a window for each request", "group-window", "different windows", *both('"flow_grpo"', '"mix_grpo"')),
+    Fault("a window for each request, against the recipe", "group-window", "different", recipe("sde_window_seed = 4")),
+    Fault(
+        "a window for each request, in a generated package",
+        "group-window",
+        "different",
+        rollout("random.Random(seed)", "random.Random(params_seed)"),
+        before(rollout, "self.window = ", "globals()['params_seed'] = params.seed"),
+        like=QWEN,
+    ),
     # Modes
     Fault("M4 warm-up", "warm-up", "warm-up", rollout('if "prompt_token_ids" not in prompt:', "if False:")),
     Fault(

@@ -1,7 +1,22 @@
 """Sound packages that look unusual. None of them may raise an alarm."""
 
 from tests.corpus.edits import INIT, Edit, both, rollout, training
-from tests.corpus.faults import DRAW, FIELDS, INJECTED, before, hook, in_generated, on_replay_inputs
+from tests.corpus.faults import (
+    DRAW,
+    FIELDS,
+    INJECTED,
+    OFF_COARSE_GRID,
+    QWEN,
+    STOCK_POST_PROCESS,
+    WAN,
+    before,
+    hook,
+    in_generated,
+    on_own_port,
+    on_replay_inputs,
+    recipe,
+    refusing,
+)
 
 GENERATED = "QwenImageEditPlusPipeline"
 
@@ -125,6 +140,33 @@ VARIATIONS = {
             )
         ],
         None,
+    ),
+    "multiples of 64": ([refusing(OFF_COARSE_GRID)], None),
+    "sides from 256": ([refusing("min(params.height, params.width) < 256")], None),
+    "no CFG, as its recipe says": ([refusing("run.scale > 1"), recipe("true_cfg_scale = 1.0")], None),
+    "no CFG in training, as its recipe says": (
+        [
+            before(training, "shared = ", "if model_config.pipeline.true_cfg_scale > 1: raise ValueError('no CFG')"),
+            recipe("true_cfg_scale = 1.0"),
+        ],
+        None,
+    ),
+    "one type of SDE": ([refusing("settings['sde_type'] != 'sde'")], None),
+    "the engine's post-processor wrapped, as VeRL-Omni's packages do": (
+        [
+            rollout(f"wrap_rollout_postprocessor({STOCK_POST_PROCESS}", "wrap_rollout_postprocessor(shipped"),
+            rollout(None, f"shipped, {STOCK_POST_PROCESS} = {STOCK_POST_PROCESS}, post_process"),
+        ],
+        None,
+    ),
+    "a port of its own": (on_own_port("self.calls_so_far = 0"), QWEN),
+    "the multistep solver's own sigmas": (
+        [
+            rollout("super().set_timesteps(steps, device)", "super().set_timesteps(steps, device, EVEN(steps))"),
+            training("scheduler.set_timesteps(steps, device)", "scheduler.set_timesteps(steps, device, EVEN(steps))"),
+            *both(None, "EVEN = lambda steps: [1 - step / steps for step in range(steps)]"),
+        ],
+        WAN,
     ),
     "logs the decoded prompt": (
         [before(rollout, "ids = torch.tensor([ids]", "print(self.tokenizer.decode(ids))")],

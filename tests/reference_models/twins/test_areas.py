@@ -1,7 +1,7 @@
 import sys
 from types import ModuleType
 
-from adapterkit.reference_models.twins.areas import AREA, shrink_pixel_areas
+from adapterkit.reference_models.twins.areas import AREA, real_pixel_areas, shrink_pixel_areas
 from tests.forking import in_fork
 
 ADAPTER = """
@@ -28,3 +28,23 @@ def shrink_twice():
 
 def test_an_adapters_own_copies_are_turned_down_once():
     assert in_fork(shrink_twice) == ({AREA}, AREA, 100)
+
+
+def areas_inside_and_after():
+    adapter = sys.modules["adapter"] = ModuleType("adapter")
+    exec(ADAPTER, vars(adapter))
+    del adapter.__getattr__
+    shrink_pixel_areas()
+    importer = sys.modules["importer"] = ModuleType("importer")
+    exec("from adapter import VAE_IMAGE_SIZE, calculate_dimensions", vars(importer))
+
+    def areas():
+        return [(int(each.VAE_IMAGE_SIZE), each.calculate_dimensions(384 * 384, 1)) for each in (adapter, importer)]
+
+    with real_pixel_areas():
+        inside = areas()
+    return inside, areas()
+
+
+def test_the_real_areas_come_back_for_a_while_also_where_they_were_imported_turned_down():
+    assert in_fork(areas_inside_and_after) == ([(1024 * 1024, 384 * 384)] * 2, [(AREA, AREA)] * 2)
