@@ -4,6 +4,7 @@ The outputs are handed over in fp32, so the arithmetic that follows them is as e
 """
 
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -69,25 +70,17 @@ class Answers:
         """Where the second caller's arguments first departed from the first one's."""
         if self.unknown:
             return _described(self._closest(self.unknown[0]), self.unknown[0])
-        limit = max(rounding.EXACT, rounding.MARGIN * output_rounding)
-        for expected, actual in self._comparable():
-            # With no effect, it is a default spelt out, or an argument that this model ignores.
-            one_sided = expected.arguments.keys() != actual.arguments.keys()
-            if one_sided and rounding.relative_gap(expected.output, actual.output) > limit:
-                return _described(expected, actual)
+        # An argument that only one of them passes may be a default spelt out, or one that this model ignores.
+        one_sided = [pair for pair in self.repeated if pair[0].arguments.keys() != pair[1].arguments.keys()]
+        if _output_gap(one_sided) > max(rounding.EXACT, rounding.MARGIN * output_rounding):
+            return _described(*one_sided[0])
         return []
 
     def output_difference(self, output_rounding: float) -> str | None:
         """How far apart the real outputs were, if rounding does not explain it."""
-        gap = max(
-            (rounding.relative_gap(first.output, second.output) for first, second in self._comparable()), default=0
-        )
+        gap = _output_gap(self.repeated)
         limit = max(OUTPUT_TOLERANCE, rounding.MARGIN * output_rounding)
         return f"the outputs differ by {gap:.1%}, and rounding explains up to {limit:.1%}" if gap > limit else None
-
-    def _comparable(self) -> list[tuple[Evaluation, Evaluation]]:
-        """Where an input, such as the timestep, was rounded another way, the outputs have cause to differ."""
-        return [(first, second) for first, second in self.repeated if not _rounded_apart(first, second)]
 
     def _closest(self, evaluation: Evaluation) -> Evaluation:
         def distance(candidate: Evaluation) -> tuple[int, float]:
@@ -121,6 +114,14 @@ def _look_alike(first: Evaluation, second: Evaluation) -> bool:
     stride = first.latent_input.numel() // _GLANCED_VALUES + 1
     one, other = (each.latent_input.flatten()[::stride].float() for each in (first, second))
     return bool((one - other).abs().max() <= rounding.INPUT_ROUNDING * 2 * one.abs().max())
+
+
+def _output_gap(pairs: list[tuple[Evaluation, Evaluation]]) -> float:
+    """The mean, since over a long run the largest rounding error grows without any fault."""
+    # Where an input, such as the timestep, was rounded another way, the outputs have cause to differ.
+    comparable = [(first, second) for first, second in pairs if not _rounded_apart(first, second)]
+    gaps = [rounding.relative_gap(first.output, second.output) for first, second in comparable]
+    return statistics.fmean(gaps) if gaps else 0
 
 
 def _rounded_apart(first: Evaluation, second: Evaluation) -> bool:

@@ -57,8 +57,8 @@ def check_sync(policy: Policy, lora: Lora, row: Row, sampling: Sampling) -> None
         if part and torch.equal(sample_with(part)[1][0].output, before[0].output):
             missed.append((target, part))
     probed, after = sample_with(probe)
-    effect = (after[0].output.float() - before[0].output.float()).norm()
-    gap = (felt_by_replay(probed, after) - after[0].output.float()).norm()
+    effect = after[0].output.float() - before[0].output.float()
+    gap = felt_by_replay(probed, after) - after[0].output.float()
     rounding = output_rounding(policy, probed) * after[0].output.float().norm()
     lora.set_weights(original)
     base = felt_by_replay(plain, before)
@@ -75,11 +75,20 @@ def check_sync(policy: Policy, lora: Lora, row: Row, sampling: Sampling) -> None
             "The engine drops a name that matches none of its layers; see map_lora_update_to_engine"
         )
     gap_before = (base - before[0].output.float()).norm()
-    if not gap <= UPDATE_TOLERANCE * effect + max(MARGIN * rounding, 2 * gap_before):
+    if not _is_same_update(effect, gap, rounding=torch.maximum(rounding, gap_before)):
         raise TrainingFailed(
-            f"the rollout did not take the update as training did: a LoRA moves its output by {effect:.3g}, and leaves "
-            f"it {gap:.3g} from training's. Some layers miss it, or take it at another scale ({NEXT})"
+            f"the rollout did not take the update as training did: a LoRA moves its output by {effect.norm():.3g}, and "
+            f"leaves it {gap.norm():.3g} from training's. Some layers miss it, or take it at another scale ({NEXT})"
         )
+
+
+def _is_same_update(effect: torch.Tensor, gap: torch.Tensor, rounding: torch.Tensor) -> bool:
+    """Rounding points every way, so little of it lies along the `effect`. A lost or weaker update lies all along it."""
+    size = effect.norm()
+    is_small = gap.norm() <= UPDATE_TOLERANCE * size + MARGIN * rounding
+    # The last term is for the rounding of the one output that both `effect` and `gap` were taken from.
+    is_unrelated = (gap * effect).sum().abs() <= UPDATE_TOLERANCE * size**2 + size * rounding / 2 + rounding**2
+    return bool(is_small and is_unrelated)
 
 
 def _probe(weights: Mapping[str, torch.Tensor], scale: float) -> dict[str, torch.Tensor]:

@@ -133,7 +133,7 @@ class Trainer:
     def explain_ratio_error(self, error: float, batches: Sequence[Batch], step: int) -> None:
         """An error that would end an fp32 run must prove to be rounding, on the worst batch of each group.
 
-        That costs about as much as the step, so it is done for a new largest error, and before each checkpoint.
+        That can take longer than the step, so it is done for a new largest error, and before each checkpoint.
         """
         if error <= FP32_RATIO_ERROR or (error <= self.explained_ratio_error and not self.saves_after(step)):
             return

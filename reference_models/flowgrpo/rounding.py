@@ -40,7 +40,8 @@ def _agree(expected: Any, actual: Any) -> bool:
 
 
 def relative_gap(expected: torch.Tensor, actual: torch.Tensor) -> float:
-    return ((actual.float() - expected.float()).norm() / expected.float().norm()).nan_to_num(nan=0).item()
+    gap = (actual.float() - expected.float()).norm() / expected.float().norm()
+    return float(gap.nan_to_num(nan=0))
 
 
 def output_rounding(policy: Policy, rollout: Rollout) -> float:

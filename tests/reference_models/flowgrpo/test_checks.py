@@ -46,7 +46,7 @@ FAULTS = {
         ["did not take the update", "on to_out.0 changes"],
     ),
     "halved update": ("sd3", {"rollout": in_sync("tensor * 0.7")}, BOTH, ["did not take the update as training"]),
-    "weaker update": ("sd3", {"rollout": in_sync("tensor * 0.92")}, ["bf16"], ["did not take the update as training"]),
+    "weaker update": ("sd3", {"rollout": in_sync("tensor * 0.97")}, ["bf16"], ["did not take the update as training"]),
     "scaled prediction": ("sd3", {"training": WRONG_GUIDANCE}, BOTH, ["importance ratio is off"]),
     "nan": ("sd3", {"training": in_replay("result[0] = result[0] * torch.nan")}, ["fp32"], ["not finite"]),
     "detached": ("sd3", {"training": in_replay("result[0] = result[0].detach()")}, ["fp32"], ["no gradient flows"]),
