@@ -99,12 +99,12 @@ def test_how_the_work_is_done_does_not_change_the_update(options, projects, refe
     assert_same_training(tmp_path, reference)
 
 
-def test_two_ranks_make_the_update_of_one_process(projects, reference, tmp_path):
+def train_on_two_ranks(project, tmp_path, *options):
     def rank(index):
         os.environ.update(RANK=str(index), WORLD_SIZE="2")
         meet = partial(torch.distributed.init_process_group, init_method=f"file://{tmp_path}/store")
         with patch.object(torch.distributed, "init_process_group", partial(meet, rank=index, world_size=2)):
-            finished = train(projects["sd3"], tmp_path / "run", *STEPS)
+            finished = train(project, tmp_path / "run", *options)
         assert finished.code == 0 and bool(finished.stdout.strip().endswith("run")) == (index == 0), finished
 
     ranks = [FORK.Process(target=rank, args=[index]) for index in range(2)]
@@ -113,7 +113,17 @@ def test_two_ranks_make_the_update_of_one_process(projects, reference, tmp_path)
     for process in ranks:
         process.join()
     assert [process.exitcode for process in ranks] == [0, 0]
+
+
+def test_two_ranks_make_the_update_of_one_process(projects, reference, tmp_path):
+    train_on_two_ranks(projects["sd3"], tmp_path, *STEPS)
     assert_same_training(tmp_path / "run", reference)
+
+
+@pytest.mark.full
+def test_two_ranks_show_together_that_their_ratio_error_is_rounding(projects, tmp_path):
+    train_on_two_ranks(projects["sd3"], tmp_path, *STEPS, "--batch-size", 3, "--precision", "bf16")
+    assert [line["ratio_max_error"] > 1e-4 for line in metrics(tmp_path / "run")[:2]] == [True, True]
 
 
 def test_later_epochs_are_clipped(projects, tmp_path):
