@@ -17,6 +17,7 @@ from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.trial import Trial
 from adapterkit.contracts.wire import arguments_of
 from adapterkit.hosts.policy import Rollout
+from adapterkit.project.package import is_generated
 
 ROOMY_WINDOW = SMALL.but(steps=7, window=(1, 0, 6))
 WINDOW_DRAWS = 20
@@ -157,7 +158,7 @@ def group_window(trial: Trial) -> None:
     """
     subject = trial.subject
     is_asked = subject.verl.algorithm == "mix_grpo" or subject.policy.model.recipe.sde_window_seed is not None
-    if not is_asked and not subject.is_generated:
+    if not is_asked and not is_generated(subject.setup.package.path):
         raise NotApplicable("the recipe does not ask for a shared window")
     starts = trial.policy.roll_out(trial.rows * GROUP_SIZE, range(GROUP_SIZE), trial.sampling).timesteps[:, 0]
     if len(starts.unique()) > 1:

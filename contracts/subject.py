@@ -23,8 +23,6 @@ from adapterkit.reference_models.twins.classes import import_class
 if TYPE_CHECKING:
     from adapterkit.hosts.verl_omni.policy import VerlOmniPolicy
 
-GENERATED_MARK = b"# Written by adapterkit"
-
 
 class Subject:
     def __init__(
@@ -95,12 +93,6 @@ class Subject:
     def needs_images(self) -> None:
         if not self.policy.model.recipe.max_images:
             raise NotApplicable("the model takes no condition image")
-
-    @property
-    def is_generated(self) -> bool:
-        """Whether `new` wrote the package."""
-        init = self.setup.package.path / "__init__.py"
-        return init.is_file() and GENERATED_MARK in init.read_bytes()
 
     @property
     def inherited_modules(self) -> set[str]:

@@ -14,6 +14,7 @@ from adapterkit.contracts.modes import declares_stepwise, require_same_rollout, 
 from adapterkit.contracts.properties import for_cases, require_same
 from adapterkit.contracts.refusals import is_refusal, note_refusal
 from adapterkit.contracts.trial import LOG_PROB_TOLERANCE, TOLERANCE, Trial
+from adapterkit.project.package import is_generated
 
 if TYPE_CHECKING:
     from adapterkit.hosts.verl_omni.policy import VerlOmniPolicy
@@ -104,7 +105,7 @@ def skipped_steps(trial: Trial) -> None:
     """
     from adapterkit.hosts.vllm import switches
 
-    if not trial.subject.is_generated:
+    if not is_generated(trial.subject.setup.package.path):
         raise NotApplicable("the package is hand-written, and no recipe turns TeaCache or cache-dit on")
     trial.replay()
     for backend, config in switches.EAGER_SKIPPING.items():

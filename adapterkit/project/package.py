@@ -8,6 +8,12 @@ from typing import Any
 from adapterkit.records import Host
 
 
+def is_generated(folder: Path) -> bool:
+    """Whether `new` wrote the package in this folder."""
+    init = folder / "__init__.py"
+    return init.is_file() and b"Written by adapterkit" in init.read_bytes()
+
+
 @dataclass(frozen=True)
 class Package:
     path: Path

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from adapterkit.errors import CannotRun
 from adapterkit.project.discovery import find_checkout, is_searched
+from adapterkit.project.package import is_generated
 from adapterkit.scaffold.target import Target
 
 ALGORITHM = "flow_grpo"
-SIGNATURE = b"Written by adapterkit"
-"""In the `__init__.py` of every generated package."""
 
 
 def require_free_key(target: Target, package: Path) -> None:
@@ -57,8 +56,7 @@ def _is_shipped(package: Path) -> bool:
     """Whether the folder holds a host's own code, which even `--force` leaves alone."""
     if not (find_checkout(package, "verl-omni") or find_checkout(package, "unirl")):
         return False
-    init = package / "__init__.py"
-    return init.is_file() and SIGNATURE not in init.read_bytes()
+    return (package / "__init__.py").is_file() and not is_generated(package)
 
 
 def _registering(root: Path, architecture: str) -> Iterator[Path]:

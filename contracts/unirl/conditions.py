@@ -54,7 +54,8 @@ def condition_slots(subject: Subject) -> None:
     """
     probe = probe_of(subject)
     part, kind = probe.part(), probe.runtime.classes.conditions
-    require_error(lambda: kind.from_dict({}), "`from_dict` accepts a dictionary with no slot", kind.from_dict)
+    read_empty = partial(kind.from_dict, {})
+    require_error(read_empty, "`from_dict` accepts a dictionary with no slot", kind.from_dict, missing=part.conditions)
     for slot in part.conditions:
         read_mistyped = partial(kind.from_dict, {**part.conditions, slot: "text"})
         require_error(read_mistyped, f"`from_dict` accepts a string in the slot `{slot}`", kind.from_dict)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -153,12 +153,15 @@ def language_probe(subject: Subject) -> LanguageProbe:
     return probe
 
 
-def require_error(action: Callable[[], object], message: str, where: Callable[..., object] | type | None) -> None:
-    """`message` says what it means that `action` returns. A crash is no better than that."""
+def require_error(
+    action: Callable[[], object], message: str, where: Callable[..., object] | type | None, missing: Iterable[str] = ()
+) -> None:
+    """`message` says what it means that `action` returns. A crash is no better, unless it names what is `missing`."""
     try:
         action()
     except Exception as error:
-        if not is_deliberate(error):
+        is_clear = isinstance(error, TypeError | KeyError) and any(repr(name) in str(error) for name in missing)
+        if not is_deliberate(error) and not is_clear:
             evidence = f"it only trips later, over {type(error).__name__}: {error}"
             raise Violation(message, evidence, where) from error
     else:

@@ -90,6 +90,31 @@ FAULTS = [
         "`sigmas` is None",
         pipeline('raise ValueError("sampling_params.sigmas', 'params.sigmas = torch.linspace(1, 0, 5)  # ("'),
     ),
+    Fault(
+        "missing sigmas are tripped over",
+        "sigmas-required",
+        "only trips later",
+        pipeline("if params.sigmas is None:", "if False:"),
+    ),
+    Fault(
+        "the recipe's size refused",
+        "recipe-settings",
+        "height 512",
+        pipeline("if height % TOKEN_PIXELS or", "if height > 256 or height % TOKEN_PIXELS or"),
+    ),
+    Fault(
+        "the encoder's pixel area used for the VAE",
+        "pixel-areas",
+        "hidden_states",
+        Edit("vae.py", "_VAE_IMAGE_AREA = 1024 * 1024", "_VAE_IMAGE_AREA = 384 * 384"),
+        base="qwen_image_edit_plus",
+    ),
+    Fault(
+        "rotary frequencies cast with the encoder",
+        "bf16-buffers",
+        "inv_freq",
+        bundle("component.to(device)", "component.to(device, dtype)"),
+    ),
     Fault("any number of sigmas", "sigmas-required", "more sigmas", stage("len(schedule) != steps + 1", "False")),
     Fault(
         "sigmas shifted again",

@@ -100,3 +100,9 @@ def test_a_chat_stage_may_join_the_turns_of_one_role(edited):
     )
     package = edited(LANGUAGE, pipeline("            ids = self.bundle", joined))
     assert failures(package, "--select", "system-rule,conversation-order") == {}
+
+
+@pytest.mark.full
+def test_a_package_that_asks_for_a_coarser_grid_is_sound(edited):
+    coarser = pipeline("if height % TOKEN_PIXELS or width % TOKEN_PIXELS:", "if height % 64 or width % 64:")
+    assert failures(edited(IMAGE, coarser), "--examples", 1) == {}
