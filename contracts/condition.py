@@ -22,7 +22,7 @@ TRAJECTORY_AND_TEXT = ("all_", "prompt_embeds", "negative_prompt_embeds")
     "condition-required",
     remedy="Raise ValueError in the rollout when the request has no image, and return None from prepare_condition when "
     "the micro-batch has no condition.",
-    after=("rollout-output", "i2i-base"),
+    after=("replay-runs", "i2i-base"),
     hosts=VERL_OMNI,
 )
 @for_cases(Case())

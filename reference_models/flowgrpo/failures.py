@@ -10,6 +10,7 @@ import torch
 from adapterkit.errors import CannotRun
 from adapterkit.hosts.policy import Unsupported
 from adapterkit.project import frames
+from adapterkit.project.dependencies import missing_dependency
 from adapterkit.project.package import Package
 from adapterkit.reference_models.flowgrpo.folder import RunFolder
 
@@ -33,6 +34,8 @@ def explained(package: Package, folder: RunFolder) -> Iterator[None]:
             raise CannotRun(f"out of memory: {advice}. {folder.how_to_resume()}") from error
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise CannotRun(f"the disk is full: {error}. {folder.how_to_resume()}") from error
+        if missing := missing_dependency(error, package):
+            raise CannotRun(missing) from error
         raise TrainingFailed(describe(error, package)) from error
 
 
