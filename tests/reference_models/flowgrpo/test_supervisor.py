@@ -112,3 +112,11 @@ def test_a_folder_in_use_is_refused_before_the_package_is_imported(projects, fol
 def test_running_out_of_memory_on_a_cpu_is_not_the_packages_fault(projects, folder):
     finished = train(ending_with(projects["sd3"], folder, "import torch\ntorch.empty(2**60)"), "run", cwd=folder)
     assert finished.code == 2 and "out of memory" in finished.stderr, finished
+
+
+def test_a_library_that_is_not_installed_gets_one_line_and_is_no_failure(projects, folder):
+    package = ending_with(projects["sd3"], folder, "import a_library_of_theirs")
+    (package.parent / "pyproject.toml").write_text('[project]\ndependencies = ["a-library-of-theirs"]')
+    finished = train(package, "run", cwd=folder)
+    assert finished.code == 2, finished
+    assert "a_library_of_theirs is not installed" in finished.stderr and "Traceback" not in finished.stderr
