@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from adapterkit.hosts.policy import Rollout
     from adapterkit.hosts.vllm.engine import Mode
 
-WARM_UP_SIDE = 128
-"""The engine's 512, turned down as a twin's pixel areas are."""
+WARM_UP_SIDE = 512
+"""The engine's own, whatever size the recipe trains at."""
 STEP_METHODS = ("prepare_encode", "denoise_step", "step_scheduler", "post_decode")
 BF16_OUTPUT_TOLERANCE = 0.05
 """Relative error in norm. Two implementations of one model differ by about 0.01 in bf16."""

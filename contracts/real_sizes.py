@@ -33,6 +33,7 @@ MOST_PIXELS = 5 * 512 * 512
 def _recipe_trial(subject: Subject) -> Iterator[Trial]:
     """It has a policy of its own, since a pipeline may copy an area as it loads."""
     policy = subject.open_policy()
+    subject.stock.settle()
     recipe = policy.model.recipe
     size = recipe.resolution, recipe.resolution
     case = (subject.acceptance.plainest or Case()).but(
@@ -68,8 +69,11 @@ def recipe_settings(subject: Subject) -> None:
             trajectory.trajectory_shape.check(trial)
             trajectory.output_size.check(trial)
             replay.replay_parity.check(trial)
+        except Violation:
+            raise
         except Exception as error:
             if not is_refusal(error, subject):
+                subject.stock.require_runs(trial)
                 raise
             note_refusal(subject, _described(trial), error)
             raise Violation("the package refuses its recipe's own settings", f"{_described(trial)}: {error}") from error
@@ -91,8 +95,8 @@ def pixel_areas(subject: Subject) -> None:
     The other contracts turn all fixed pixel areas down to one small value, where 384 x 384 and 1024 x 1024 are alike.
     """
     subject.needs_images()
-    pipeline, run = next(subject.stock.samplers())
     with _recipe_trial(subject) as trial:
+        pipeline, run = next(subject.stock.samplers())
         # One frame shows the areas as well as many.
         trial.sampling = trial.case.sampling(trial.policy.model.recipe)
         with recorded_token_ids(trial.policy.rollout_parts.values()) as encoded:

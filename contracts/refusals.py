@@ -49,6 +49,10 @@ def _wraps_a_crash(error: BaseException) -> bool:
     behind = error.__cause__ or error.__context__
     if behind is None or behind.__traceback__ is None:
         return False
+    # Python also chains an error that we were handling when we called the package.
+    catcher = behind.__traceback__.tb_frame
+    if error.__cause__ is None and all(entry.tb_frame is not catcher for entry in _entries(error)):
+        return False
     # `except KeyError: raise ValueError(...) from None` is how a table of supported values is looked up.
     is_hidden = error.__suppress_context__ and error.__cause__ is None
     is_lookup = is_hidden and isinstance(behind, KeyError) and len(_entries(behind)) == 1

@@ -40,6 +40,10 @@ class Stock:
         shrink_pixel_areas()
         return pipeline
 
+    def settle(self) -> Difference | None:
+        """Load the pipeline and choose the reference now, on a twin's small pixel areas."""
+        return self.engine_departure
+
     @cached_property
     def probe(self) -> Trial:
         return self.subject.acceptance.trial(PROBE)

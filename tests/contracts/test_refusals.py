@@ -36,6 +36,22 @@ def test_only_an_error_that_is_raised_on_purpose_is_a_refusal(code):
     assert is_deliberate(raised.value) == ERRORS[code]
 
 
+def test_an_error_that_the_caller_is_handling_makes_no_crash_of_a_refusal():
+    def package():
+        raise ValueError("use a multiple of 64")
+
+    def is_refused():
+        try:
+            package()
+        except ValueError as error:
+            return is_deliberate(error)
+
+    try:
+        raise RuntimeError("a failure that is being shrunk")
+    except RuntimeError:
+        assert is_refused()
+
+
 def verify(package, *options):
     finished = run_cli("verify", package, "--format", "json", "--examples", 1, *options)
     return finished.code, {result["id"]: result for result in json.loads(finished.stdout)["results"]}

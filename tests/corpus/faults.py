@@ -872,6 +872,13 @@ FAULTS = [
         like=QWEN,
     ),
     # Modes
+    Fault(
+        "the warm-up's size refused",
+        "warm-up",
+        "warm-up",
+        refusing("params.height > 384"),
+        recipe("resolution = 256"),
+    ),
     Fault("M4 warm-up", "warm-up", "warm-up", rollout('if "prompt_token_ids" not in prompt:', "if False:")),
     Fault(
         "B1 masks repeated otherwise",
