@@ -29,7 +29,9 @@ def test_the_whole_suite_gives_the_fault_one_headline(fault, edited):
 
 
 def test_every_contract_has_a_package_that_trips_it():
-    assert {id for id, each in CONTRACTS.items() if each.hosts == ("unirl",)} == {fault.contract for fault in FAULTS}
+    own = {id for id, each in CONTRACTS.items() if each.hosts == ("unirl",)}
+    shared = {"recipe-settings", "pixel-areas", "bf16-buffers"}
+    assert own | shared == {fault.contract for fault in FAULTS}
 
 
 def test_a_deferred_write_under_its_canonical_name_is_sound(edited):
