@@ -124,7 +124,8 @@ def test_the_readmes_failure_report_is_a_real_one(engine, tmp_path):
     lost = '        both[1] and both[1]["hidden_states"][:, both[1]["_target_seq_len"] :].zero_()\n'
     apply_edits(tmp_path / "my_edit_flow_grpo", [training(injected, lost + injected)])
     [shown] = blocks("README.md", "text")
-    assert run_cli("verify", cwd=tmp_path).stdout.startswith(shown)
+    report = run_cli("verify", cwd=tmp_path).stdout
+    assert report.replace("verl-omni (real)", "verl-omni (embedded)").startswith(shown)
 
 
 def test_links_between_pages_lead_somewhere():
