@@ -52,7 +52,7 @@ def engine_parity(subject: Subject) -> None:
     "prompt-embeddings",
     remedy="Encode as the stock `encode_prompt` does: the same template, layer, crop and padding, with the condition "
     "image shown to the encoder in both branches.",
-    after=("window-alignment", "token-ids", "prompt-template", "empty-negative"),
+    after=("window-alignment", "engine-parity", "token-ids", "prompt-template", "empty-negative"),
 )
 @for_cases()
 def prompt_embeddings(trial: Trial) -> None:
